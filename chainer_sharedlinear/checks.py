@@ -1,0 +1,61 @@
+"""Checks on sizes and operands, with errors that give the cause and the numbers."""
+
+from __future__ import annotations
+
+import math
+import numbers
+
+from chainer.utils.type_check import InvalidType
+
+from .pattern import Array
+
+
+def check_count(name: str, value: object) -> int:
+    """Return ``value`` as an ``int``, if it is a positive Python or NumPy integer."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a positive integer, not {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value}")
+    return int(value)
+
+
+def count_columns(in_size: int, n_shares: int) -> int:
+    """Return the number of columns in ``W``, if ``n_shares`` divides ``in_size``."""
+    if check_count("in_size", in_size) % n_shares == 0:
+        return int(in_size) // n_shares
+    divisors = [d for d in range(1, in_size + 1) if in_size % d == 0]
+    below = max(d for d in divisors if d < n_shares)
+    above = min((d for d in divisors if d > n_shares), default=None)
+    nearest = f"values that divide it are {below} and {above}"
+    if above is None:
+        nearest = f"value that divides it is {below}"
+    raise ValueError(
+        f"in_size {in_size} is not a multiple of n_shares {n_shares}; the nearest {nearest}"
+    )
+
+
+def split_shape(shape: tuple[int, ...], n_batch_axes: int | None) -> tuple[tuple[int, ...], int]:
+    """Return an input's batch shape and its width. With ``None``, it must be 2-D."""
+    if n_batch_axes is None:
+        if len(shape) != 2:
+            raise InvalidType("x.ndim == 2", f"x has shape {shape}")
+        n_batch_axes = 1
+    elif n_batch_axes < 1:
+        raise ValueError(f"n_batch_axes must be at least 1, not {n_batch_axes}")
+    elif len(shape) < n_batch_axes:
+        raise InvalidType(f"x.ndim >= {n_batch_axes}", f"x is {len(shape)}-D, of shape {shape}")
+    elif len(shape) == 1:
+        n_batch_axes = 0  # a single sample
+    return shape[:n_batch_axes], math.prod(shape[n_batch_axes:])
+
+
+def check_operands(x: Array, W: Array, b: Array | None = None) -> None:
+    """What ``F.linear`` asks of its operands, apart from the shape of ``x``."""
+    if x.dtype.kind != "f" or W.dtype.kind != "f":
+        raise InvalidType("x and W have float dtypes", f"x is {x.dtype} and W is {W.dtype}")
+    if W.ndim != 2:
+        raise InvalidType("W.ndim == 2", f"W has shape {W.shape}")
+    if b is not None and b.dtype != x.dtype:
+        raise InvalidType("b.dtype == x.dtype", f"b is {b.dtype} and x is {x.dtype}")
+    if b is not None and b.shape != W.shape[:1]:
+        raise InvalidType(f"b has shape {W.shape[:1]}", f"b has shape {b.shape}")

@@ -1,0 +1,222 @@
+"""The layer as a link: parameters, lazy width, copies and saving."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Iterator
+
+import chainer
+import chainer.links as L
+import numpy
+from chainer import initializers
+from chainer.backend import get_device_from_array
+from chainer.serializers import NpzDeserializer
+from chainer.utils.type_check import InvalidType
+from chainer.variable import as_array
+
+from . import storage
+from .checks import check_count, check_operands, count_columns, split_shape
+from .function import shared_linear
+from .initializer import SharedInitializer
+from .pattern import TILE, Array, Pattern, PatternSpec, as_pattern
+
+
+class SharedLinear(chainer.Link):
+    """A drop-in for ``L.Linear`` that shares each weight among ``n_shares`` inputs.
+
+    ``W`` has shape ``(out_size, in_size // n_shares)``, and with the default pattern
+    ``y = x.dot(xp.tile(W.T, (n_shares, 1))) + b``.
+
+    Args:
+        in_size: The full width of the input. With ``None``, the first call decides.
+        out_size: The width of the output. If omitted, the first argument is ``out_size``.
+        nobias: Leave out ``b``.
+        initialW: An initializer, scaled as for the dense layer, or a constant or an array of
+            ``W``'s shape, used as it is.
+        initial_bias: As in ``L.Linear``.
+        n_shares: How many inputs share each weight. It must divide ``in_size``.
+        pattern: Which inputs share: ``"tile"``, ``"repeat"`` (neighbours), or an integer array
+            that gives each input's column of ``W``.
+
+    Note:
+        The default pattern suits hidden units. On pixels or signals it adds up unrelated
+        positions and costs much accuracy: use ``pattern="repeat"`` there.
+
+    Example:
+        >>> import numpy as np
+        >>> link = SharedLinear(1000, 900, n_shares=10)
+        >>> link.W.shape
+        (900, 100)
+        >>> link(np.ones((32, 1000), np.float32)).shape
+        (32, 900)
+    """
+
+    def __init__(
+        self,
+        in_size: int | None,
+        out_size: int | None = None,
+        nobias: bool = False,
+        initialW: Any = None,
+        initial_bias: Any = None,
+        *,
+        n_shares: int,
+        pattern: PatternSpec = "tile",
+    ) -> None:
+        super().__init__()
+        if out_size is None:
+            in_size, out_size = None, in_size
+        self.out_size = check_count("out_size", out_size)
+        self._n_shares = check_count("n_shares", n_shares)
+        self._pattern = as_pattern(pattern)
+        self._twins = _Twins()
+        with self.init_scope():
+            self.W = chainer.Parameter(SharedInitializer(initialW, self._n_shares))
+            if in_size is not None:
+                self._initialize_params(in_size)
+            bias = initializers._get_initializer(0 if initial_bias is None else initial_bias)
+            self.b = None if nobias else chainer.Parameter(bias, self.out_size)
+
+    @classmethod
+    def from_params(
+        cls,
+        W: chainer.Variable | Array,
+        b: chainer.Variable | Array | None = None,
+        nobias: bool = False,
+        *,
+        n_shares: int,
+        pattern: PatternSpec = "tile",
+    ) -> SharedLinear:
+        """Make a link from ``W``, of shape ``(out_size, in_size // n_shares)``, and ``b``."""
+        if W.ndim != 2:
+            raise ValueError(f"W must be 2-D, but it has shape {W.shape}")
+        out_size, k = W.shape
+        if b is not None and b.size != out_size:
+            raise ValueError(f"b has {b.size} elements, but W has {out_size} rows")
+        in_size = k * check_count("n_shares", n_shares)
+        return cls(
+            in_size, out_size, nobias, as_array(W), as_array(b), n_shares=n_shares, pattern=pattern
+        )
+
+    @property
+    def in_size(self) -> int | None:
+        """The full width of the input, or ``None`` while the link is lazy."""
+        W = self.W.array
+        return None if W is None else W.shape[1] * self._n_shares
+
+    @property
+    def n_shares(self) -> int:
+        """How many inputs share each weight."""
+        return self._n_shares
+
+    @property
+    def pattern(self) -> str | numpy.ndarray:
+        """``"tile"``, ``"repeat"`` or a read-only host array."""
+        return self._pattern.spec
+
+    @property
+    def printable_specs(self) -> Iterator[tuple[str, object]]:
+        yield "in_size", self.in_size
+        yield "out_size", self.out_size
+        yield "nobias", self.b is None
+        yield "n_shares", self._n_shares
+        yield "pattern", self._pattern
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> chainer.Variable:
+        W = self.W
+        try:
+            return super().__call__(*args, **kwargs)
+        except BaseException:
+            self.W = W  # link hooks swap W for the call, and swap it back only on success
+            raise
+
+    def forward(self, x: chainer.Variable | Array, n_batch_axes: int = 1) -> chainer.Variable:
+        """Apply the layer. The output keeps the first ``n_batch_axes`` axes of ``x``."""
+        _, width = split_shape(x.shape, n_batch_axes)
+        in_size = self.in_size
+        if in_size is None:
+            self._check_first_input(as_array(x))
+            self._initialize_params(width)
+        elif width != in_size:
+            raise InvalidType(
+                f"the width of x is in_size, {in_size}", f"x of shape {x.shape} has width {width}"
+            )
+        return shared_linear(x, self.W, self.b, n_batch_axes, pattern=self._pattern)
+
+    def _check_first_input(self, x: Array) -> None:
+        """Raise now what the function would raise later, so that a lazy link stays lazy."""
+        device = get_device_from_array(x)
+        if device != self.device:
+            raise TypeError(f"x is on device {device}, but the link is on {self.device}")
+        check_operands(x, numpy.empty((self.out_size, 0), "f"), self.b)
+
+    def _initialize_params(self, in_size: int) -> None:
+        """Link hooks call this too, under this name."""
+        k = count_columns(in_size, self._n_shares)
+        self._pattern.check(k, self._n_shares)
+        self.W.initialize((self.out_size, k))
+
+    def serialize(self, serializer: chainer.AbstractSerializer) -> None:
+        if not isinstance(serializer, chainer.Deserializer):
+            super().serialize(serializer)
+            storage.write_sharing(serializer, self._n_shares, self._pattern)
+            return
+        # Chainer would load key by key, and broadcast. So read and check everything first.
+        read = {name: serializer(name, None) for name in sorted(self._params | self._persistent)}
+        found = {name: value for name, value in read.items() if value is not None}
+        if "b" in found and found["b"].shape != (self.out_size,):
+            raise ValueError(
+                f"the file's b has shape {found['b'].shape}, but out_size is {self.out_size}"
+            )
+        if "W" in found:
+            self._receive("file", found["W"].shape, *storage.read_sharing(serializer, found["W"]))
+        super().serialize(NpzDeserializer(found, strict=False))
+
+    def copyparams(self, link: chainer.Link, copy_persistent: bool = True) -> None:
+        if self.b is not None and link.b is None:
+            raise ValueError("this link has a bias, but the source link has none")
+        # Chainer initialises a lazy source to match its destination.
+        W = link.W if link.W.array is not None else self.W
+        if W.array is not None:
+            sharing = (link.n_shares, link._pattern) if isinstance(link, SharedLinear) else (1, TILE)
+            self._receive("source link", W.shape, *sharing)
+        super().copyparams(link, copy_persistent)
+
+    def _receive(self, source: str, shape: tuple[int, ...], n: int, pattern: Pattern) -> None:
+        """Refuse weights that do not suit this link. If it is lazy, take their structure."""
+        if n != self._n_shares:
+            kind = "dense weights (n_shares 1)" if n == 1 else f"weights for n_shares {n}"
+            raise ValueError(
+                f"the {source} holds {kind}, but this link has n_shares {self._n_shares}"
+                + ("; convert an L.Linear with SharedLinear.from_linear" if n == 1 else "")
+            )
+        lazy = self.W.array is None
+        wanted = (self.out_size, shape[-1]) if lazy else self.W.shape
+        if shape != wanted:
+            raise ValueError(f"the {source}'s W has shape {shape}, but this link needs {wanted}")
+        if lazy:
+            self.W.initialize(shape)
+            for link in (self, *self._twins):
+                if link.W.array is self.W.array:
+                    link._pattern = pattern
+        elif not numpy.array_equal(pattern.columns(shape[1], n), self._pattern.columns(shape[1], n)):
+            raise ValueError(
+                f"the {source} has pattern {pattern}, but this link has {self._pattern}; load into "
+                f"SharedLinear(None, {self.out_size}, n_shares={n}), which takes the pattern with W"
+            )
+
+    def __copy__(self) -> SharedLinear:
+        """``copy("share")`` shares even a lazy ``W``, so a twin must hear of its pattern."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        self._twins.update((self, twin))
+        return twin
+
+
+class _Twins(weakref.WeakSet):
+    """Links that may share one ``W``. A deep copy or a pickle starts with none."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Twins, ()
