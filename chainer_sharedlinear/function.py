@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Sequence
 
 import chainer
 import chainer.functions as F
-from chainer.backend import get_array_module
+import numpy
+from chainer import config
 from chainer.utils import type_check
 
-from . import product
-from .checks import check_operands, split_shape
+from .checks import check_operands
 from .pattern import Array, Pattern, PatternSpec, as_pattern
+from .product import Product
+
+_variable = chainer.Variable._init_unchecked  # half the cost of Variable(), for arrays that we made
 
 
 def shared_linear(
@@ -45,9 +47,26 @@ def shared_linear(
         >>> shared_linear(x, W, pattern="repeat")  # (1 + 2) + (3 + 4) * 10
         variable([[73.]])
     """
+    inputs = (x, W) if b is None else (x, W, b)
+    if not config.enable_backprop and not _is_watched():
+        # A node would go unrecorded, yet take half the time of a small call.
+        arrays = [v.array if isinstance(v, chainer.Variable) else v for v in inputs]
+        if set(map(type, arrays)) == {numpy.ndarray}:
+            check_operands(*arrays)
+            product = Product(arrays[0], arrays[1], as_pattern(pattern), n_batch_axes, False)
+            return _variable(product.forward(*arrays), requires_grad=_any_requires_grad(inputs))
     node = SharedLinearFunction(pattern)
     node.n_batch_axes = n_batch_axes
-    return node.apply((x, W) if b is None else (x, W, b))[0]
+    return node.apply(inputs)[0]
+
+
+def _is_watched() -> bool:
+    """Whether a function hook, debug mode or ``static_graph`` wants to see every node."""
+    return bool(chainer.get_function_hooks() or config.debug or config.schedule_func is not None)
+
+
+def _any_requires_grad(inputs: Sequence[object]) -> bool:
+    return any(isinstance(v, chainer.Variable) and v.requires_grad for v in inputs)
 
 
 class SharedLinearFunction(chainer.FunctionNode):
@@ -66,52 +85,36 @@ class SharedLinearFunction(chainer.FunctionNode):
         check_operands(*operands)
 
     def forward(self, inputs: tuple[Array, ...]) -> tuple[Array]:
-        x, W = inputs[:2]
-        batch_shape, width = split_shape(x.shape, self.n_batch_axes)
-        out_size, k = W.shape
-        # Checked here, not with the types, since users can turn that check off.
-        if not (width and k and width % k == 0):
-            raise type_check.InvalidType(
-                f"the width of x is a positive multiple of W.shape[1], {k}",
-                f"x of shape {x.shape} has width {width}",
-            )
-        self.pattern.check(k, width // k)
         self.retain_inputs((0, 1))
-        rows = x.reshape(math.prod(batch_shape), width)
-        y, self._folded = product.forward(get_array_module(x), self.pattern, rows, *inputs[1:])
-        return (y.reshape(*batch_shape, out_size),)
+        x, W = inputs[:2]
+        self.product = Product(x, W, self.pattern, self.n_batch_axes, config.enable_backprop)
+        return (self.product.forward(*inputs),)
 
     def backward(
         self, indexes: tuple[int, ...], grad_outputs: tuple[chainer.Variable]
     ) -> Sequence[chainer.Variable]:
-        node = SharedLinearGrad(self.pattern, self.n_batch_axes, indexes)
         (gy,) = grad_outputs
-        # Double backward and static_graph record the step, so they need it in the graph.
-        if chainer.config.enable_backprop or chainer.config.schedule_func is not None:
+        # Double backward and static_graph record this step, so they need it to be a node.
+        if config.enable_backprop or config.schedule_func is not None:
+            node = SharedLinearGrad(self.pattern, self.n_batch_axes or 1, indexes)
             return node.apply((*self.get_retained_inputs(), gy))
-        arrays = self.inputs[0].data, self.inputs[1].data, gy.array
-        return [chainer.Variable(grad) for grad in node.forward(arrays, self._folded)]
+        grads = self.product.backward(self.inputs[0].data, self.inputs[1].data, gy.array, indexes)
+        return [_variable(grad) for grad in grads]
 
 
 class SharedLinearGrad(chainer.FunctionNode):
     """Maps ``(x, W, gy)`` to those of ``(gx, gW, gb)`` that ``wanted`` names."""
 
-    def __init__(self, pattern: Pattern, n_batch_axes: int | None, wanted: tuple[int, ...]) -> None:
+    def __init__(self, pattern: Pattern, n_batch_axes: int, wanted: tuple[int, ...]) -> None:
         self.pattern = pattern
         self.n_batch_axes = n_batch_axes
         self.wanted = wanted
 
-    def forward(self, inputs: tuple[Array, ...], folded: Array | None = None) -> tuple[Array, ...]:
+    def forward(self, inputs: tuple[Array, ...]) -> tuple[Array, ...]:
         self.retain_inputs((0, 1, 2))
         x, W, gy = inputs
-        batch_shape, width = split_shape(x.shape, self.n_batch_axes)
-        batch = math.prod(batch_shape)
-        rows, gy = x.reshape(batch, width), gy.reshape(batch, len(W))
-        xp = get_array_module(x)
-        grads = product.backward(xp, self.pattern, rows, W, gy, self.wanted, folded)
-        if 0 in self.wanted:
-            grads[0] = grads[0].reshape(x.shape)
-        return tuple(grads)
+        product = Product(x, W, self.pattern, self.n_batch_axes, training=True)
+        return tuple(product.backward(x, W, gy, self.wanted))
 
     def backward(
         self, indexes: tuple[int, ...], grad_outputs: tuple[chainer.Variable | None, ...]
@@ -119,7 +122,7 @@ class SharedLinearGrad(chainer.FunctionNode):
         # y is linear in each of x and W, so these are the layer and its gradients once more.
         x, W, gy = self.get_retained_inputs()
         ggx, ggW, ggb = map(dict(zip(self.wanted, grad_outputs)).get, range(3))
-        axes = self.n_batch_axes or 1
+        axes = self.n_batch_axes
         grads: list[chainer.Variable | None] = [None, None, None]
         if 0 in indexes and ggW is not None:
             (grads[0],) = SharedLinearGrad(self.pattern, axes, (0,)).apply((x, ggW, gy))

@@ -22,7 +22,7 @@ class Pattern(ABC):
     """An immutable grouping of inputs. Its operations take 2-D arrays."""
 
     spec: str | numpy.ndarray  # what users pass as ``pattern=``
-    fold_cost = 1  # per input, in multiply-adds; see ``product.folds``
+    fold_cost = 1  # per input, in multiply-adds; see ``product.folding_is_cheaper``
 
     @abstractmethod
     def columns(self, k: int, n: int) -> numpy.ndarray:
@@ -52,9 +52,11 @@ class Tile(Pattern):
         return numpy.arange(n * k) % k
 
     def fold(self, xp: ModuleType, x: Array, n: int) -> Array:
-        rows, width = x.shape
-        # As a product with ones, the sum runs in BLAS: many times faster than .sum(1).
-        return x if n == 1 else xp.ones(n, x.dtype) @ x.reshape(rows, n, width // n)
+        if n == 1:
+            return x
+        blocks = x.reshape(len(x), n, x.shape[1] // n)
+        # Both beat .sum(1), by up to 10 times. The product with ones runs in BLAS.
+        return xp.einsum("bnk->bk", blocks) if n <= 4 else xp.ones(n, x.dtype) @ blocks
 
     def tile(self, xp: ModuleType, a: Array, n: int) -> Array:
         return a if n == 1 else xp.tile(a, (1, n))
@@ -69,9 +71,10 @@ class Repeat(Pattern):
         return numpy.arange(n * k) // n
 
     def fold(self, xp: ModuleType, x: Array, n: int) -> Array:
-        rows, width = x.shape
-        groups = x.reshape(x.size // n, n)
-        return x if n == 1 else (groups @ xp.ones(n, x.dtype)).reshape(rows, width // n)
+        if n == 1:
+            return x
+        sums = x.reshape(x.size // n, n) @ xp.ones(n, x.dtype)
+        return sums.reshape(len(x), x.shape[1] // n)
 
     def tile(self, xp: ModuleType, a: Array, n: int) -> Array:
         return a if n == 1 else a.repeat(n, axis=1)
