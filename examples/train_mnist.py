@@ -1,0 +1,181 @@
+#!/usr/bin/env python
+"""Train an MLP on MNIST, with a SharedLinear as its middle layer."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import zipfile
+from pathlib import Path
+from typing import Callable
+
+import chainer
+import chainer.functions as F
+import chainer.links as L
+import mnist_data
+import mnist_report
+import numpy as np
+from chainer import training
+from chainer.training import extensions
+
+from chainer_sharedlinear import SharedLinear
+
+
+class MLP(chainer.Chain):
+    """784-1000-900-10 by default. Without ``n_shares``, the middle layer is dense."""
+
+    def __init__(self, n_units: int = 1000, n_shares: int | None = None) -> None:
+        super().__init__()
+        n_hidden = max(1, n_units * 9 // 10)
+        with self.init_scope():
+            self.l1 = L.Linear(784, n_units)
+            if n_shares is None:
+                self.l2 = L.Linear(n_units, n_hidden, nobias=True)
+            else:
+                self.l2 = SharedLinear(n_units, n_hidden, nobias=True, n_shares=n_shares)
+            self.l3 = L.Linear(n_hidden, 10)
+
+    def forward(self, x: chainer.Variable) -> chainer.Variable:
+        h1 = F.relu(self.l1(x))
+        h2 = F.relu(self.l2(h1))
+        return self.l3(h2)
+
+
+def main() -> None:
+    args = parse_args()
+    device = get_device(args.device)
+
+    # Both models start from the same seed, so --compare changes nothing about the shared one.
+    try:
+        np.random.seed(args.seed)
+        shared = MLP(args.unit, args.n_shares)
+    except ValueError as error:
+        sys.exit(f"error: --n-shares must divide --unit: {error}")
+    np.random.seed(args.seed)
+    dense = MLP(args.unit)
+
+    folder = mnist_data.download() if args.download else args.data
+    data = mnist_data.load(folder or mnist_data.SAMPLE)
+    trainer = make_trainer(shared, data, device, args.out, args)
+    if args.resume:
+        resume(trainer, args.resume, args.epoch)
+
+    print(f"Device: {device}, batch size: {args.batchsize}, epochs: {args.epoch}")
+    print(f"Data: {len(data[0][0]):,} training and {len(data[1][0]):,} test images")
+    if folder is None:
+        print("This is a sample of MNIST. For the full set, pass --download or --data DIR.")
+    print(f"\n{shared}")
+    print(f"Parameters: {shared.count_params():,} (dense MLP: {dense.count_params():,})\n")
+    trainer.run()
+    print(f"\nThe log, plots, snapshots and model.npz are in {args.out}")
+
+    if args.compare:
+        print("\nNow the dense MLP:\n")
+        dense_trainer = make_trainer(dense, data, device, args.out / "dense", args)
+        dense_trainer.run()
+        mnist_report.compare({"shared": trainer, "dense": dense_trainer}, args.out / "compare.png")
+
+
+def make_trainer(
+    mlp: MLP, data: tuple, device: chainer.backend.Device, out: Path, args: argparse.Namespace
+) -> training.Trainer:
+    out.mkdir(parents=True, exist_ok=True)
+    model = L.Classifier(mlp).to_device(device)
+    optimizer = chainer.optimizers.Adam().setup(model)
+
+    train, test = (chainer.datasets.TupleDataset(*split) for split in data)
+    train_iter = chainer.iterators.SerialIterator(
+        train, args.batchsize, order_sampler=resumable_shuffle(args.seed)
+    )
+    test_iter = chainer.iterators.SerialIterator(test, args.batchsize, repeat=False, shuffle=False)
+    updater = training.updaters.StandardUpdater(train_iter, optimizer, device=device)
+    trainer = training.Trainer(updater, (args.epoch, "epoch"), out=str(out))
+
+    trainer.extend(extensions.Evaluator(test_iter, model, device=device))
+    trainer.extend(extensions.LogReport())
+    columns = ["epoch"]
+    for measure in ("loss", "accuracy"):
+        keys = [f"main/{measure}", f"validation/main/{measure}"]
+        columns += keys
+        if extensions.PlotReport.available():
+            trainer.extend(extensions.PlotReport(keys, "epoch", filename=f"{measure}.png"))
+    trainer.extend(extensions.PrintReport([*columns, "elapsed_time"]))
+    trainer.extend(extensions.ProgressBar(update_interval=20))
+
+    # Chainer writes these elsewhere and then moves them, so a kill leaves no partial file.
+    last = args.epoch
+    frequency = args.frequency if args.frequency > 0 else last
+    trainer.extend(extensions.snapshot_object(mlp, "model.npz"), trigger=(last, "epoch"))
+    trainer.extend(extensions.snapshot(), trigger=(frequency, "epoch"))
+    return trainer
+
+
+def resumable_shuffle(seed: int | None) -> Callable[[np.ndarray, int], np.ndarray]:
+    """Draw each epoch's order from the one before: snapshots hold that, but no random state."""
+
+    def next_order(order: np.ndarray, position: int) -> np.ndarray:
+        entropy = None if seed is None else [seed, *order[:64]]
+        return np.random.default_rng(entropy).permutation(len(order))
+
+    return next_order
+
+
+def resume(trainer: training.Trainer, snapshot: Path, last_epoch: int) -> None:
+    if not zipfile.is_zipfile(snapshot):
+        sys.exit(f"error: cannot resume: {snapshot} is missing, cut short or not a snapshot")
+    try:
+        chainer.serializers.load_npz(snapshot, trainer)
+    except (KeyError, ValueError, zipfile.BadZipFile) as error:
+        sys.exit(f"error: {snapshot} is not a snapshot for this data, --unit and --n-shares: {error}")
+    if trainer.updater.epoch >= last_epoch:
+        sys.exit(f"error: {snapshot} is from epoch {trainer.updater.epoch}; pass a later --epoch")
+
+
+def get_device(spec: str) -> chainer.backend.Device:
+    try:
+        device = chainer.get_device(spec)
+        device.use()
+    except (RuntimeError, ValueError) as error:
+        sys.exit(f"error: device {spec} is not available: {' '.join(str(error).split())}")
+    return device
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def seed(text: str) -> int:
+    if not 0 <= int(text) < 2**32:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--batchsize", "-b", type=positive, default=100, help="images in a batch (default 100)")
+    add("--epoch", "-e", type=positive, default=20, help="passes over the data (default 20)")
+    add("--frequency", "-f", type=int, default=-1, help="epochs per snapshot (default: at the end)")
+    add("--device", "-d", default="-1", help="-1 for the CPU (default), or a GPU's number")
+    add("--gpu", "-g", dest="device", nargs="?", const="0", help="as --device; alone, GPU 0")
+    add("--out", "-o", type=Path, default="result", help="output folder (default result)")
+    add("--resume", "-r", type=Path, help="continue from this snapshot")
+    add("--unit", "-u", type=positive, default=1000, help="first hidden width (default 1000)")
+    add("--n-shares", type=positive, default=10, help="inputs that share a weight (default 10)")
+    add("--seed", type=seed, help="make the run repeatable, also across --resume")
+    add("--compare", action="store_true", help="also train the dense MLP, and compare the two")
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--data", type=Path, metavar="DIR", help="folder with the four IDX files")
+    source("--download", action="store_true", help="fetch full MNIST into a cache, and use it")
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (mnist_data.DataError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("\nInterrupted. To continue from a snapshot, pass it to --resume.")
