@@ -35,7 +35,7 @@ def check_agreement(case: Case, contenders: dict[str, Contender]) -> None:
             groups = results[2][:, case.columns().argsort()].reshape(-1, case.k, case.n)
             results[2] = groups.sum(2, dtype="float64")
         for label, got, want in zip(("y", "gx", "gW", "gb"), results, expected):
-            error = np.linalg.norm(got - want) / max(np.linalg.norm(want), 1.0)
+            error = np.linalg.norm(got - want) / max(float(np.linalg.norm(want)), 1.0)
             if not error < tolerance:
                 raise AssertionError(f"{case}: {name} is off by {error:.1e} in {label}")
 

@@ -49,6 +49,10 @@ def split_shape(shape: tuple[int, ...], n_batch_axes: int | None) -> tuple[tuple
     return shape[:n_batch_axes], math.prod(shape[n_batch_axes:])
 
 
+def wrong_width(shape: tuple[int, ...], width: int, wanted: str) -> InvalidType:
+    return InvalidType(f"the width of x is {wanted}", f"x of shape {shape} has width {width}")
+
+
 def check_operands(x: Array, W: Array, b: Array | None = None) -> None:
     """What ``F.linear`` asks of its operands, apart from the shape of ``x``."""
     if x.dtype.kind != "f" or W.dtype.kind != "f":

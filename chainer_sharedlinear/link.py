@@ -11,11 +11,10 @@ import numpy
 from chainer import initializers
 from chainer.backend import get_device_from_array
 from chainer.serializers import NpzDeserializer
-from chainer.utils.type_check import InvalidType
 from chainer.variable import as_array
 
-from . import storage
-from .checks import check_count, check_operands, count_columns, split_shape
+from . import dense, storage
+from .checks import check_count, check_operands, count_columns, split_shape, wrong_width
 from .function import shared_linear
 from .initializer import SharedInitializer
 from .pattern import TILE, Array, Pattern, PatternSpec, as_pattern
@@ -97,6 +96,40 @@ class SharedLinear(chainer.Link):
             in_size, out_size, nobias, as_array(W), as_array(b), n_shares=n_shares, pattern=pattern
         )
 
+    @classmethod
+    def from_linear(
+        cls,
+        linear: L.Linear,
+        x: chainer.Variable | Array,
+        n_batch_axes: int = 1,
+        *,
+        n_shares: int,
+        pattern: PatternSpec | None = None,
+    ) -> SharedLinear:
+        """Make the shared link whose outputs are closest to those of ``linear``.
+
+        Args:
+            linear: A trained dense link. It is left alone; its dtype and device carry over.
+            x: Typical inputs of ``linear``, ideally a few thousand.
+            n_batch_axes: As when calling ``linear`` on ``x``.
+            n_shares: How many inputs share each weight.
+            pattern: Which inputs share. With ``None``, a search decides.
+        """
+        dense.check_plain(linear, L.Linear)
+        n_shares = check_count("n_shares", n_shares)
+        W, b, found = dense.shrink(linear, x, n_batch_axes, n_shares, pattern)
+        link = cls(
+            linear.W.shape[1], len(W), *dense.arguments(W, b), n_shares=n_shares, pattern=found
+        )
+        return link.to_device(linear.device)
+
+    def to_linear(self) -> L.Linear:
+        """Return an ``L.Linear`` with the same outputs, on the same device."""
+        dense.check_plain(self, SharedLinear)
+        W, b = dense.host_params(self)
+        W = self._pattern.tile(numpy, W, self._n_shares)
+        return L.Linear(W.shape[1], len(W), *dense.arguments(W, b)).to_device(self.device)
+
     @property
     def in_size(self) -> int | None:
         """The full width of the input, or ``None`` while the link is lazy."""
@@ -140,9 +173,7 @@ class SharedLinear(chainer.Link):
             self._check_first_input(as_array(x))
             self._initialize_params(width)
         elif width != in_size:
-            raise InvalidType(
-                f"the width of x is in_size, {in_size}", f"x of shape {x.shape} has width {width}"
-            )
+            raise wrong_width(x.shape, width, f"in_size, {in_size}")
         return shared_linear(x, self.W, self.b, n_batch_axes, pattern=self._pattern)
 
     def _check_first_input(self, x: Array) -> None:
@@ -180,8 +211,10 @@ class SharedLinear(chainer.Link):
         # Chainer initialises a lazy source to match its destination.
         W = link.W if link.W.array is not None else self.W
         if W.array is not None:
-            sharing = (link.n_shares, link._pattern) if isinstance(link, SharedLinear) else (1, TILE)
-            self._receive("source link", W.shape, *sharing)
+            sharing = (
+                (link.n_shares, link._pattern) if isinstance(link, SharedLinear) else (1, TILE)
+            )
+            self._receive("source link", (link.out_size, W.shape[1]), *sharing)
         super().copyparams(link, copy_persistent)
 
     def _receive(self, source: str, shape: tuple[int, ...], n: int, pattern: Pattern) -> None:
@@ -201,7 +234,9 @@ class SharedLinear(chainer.Link):
             for link in (self, *self._twins):
                 if link.W.array is self.W.array:
                     link._pattern = pattern
-        elif not numpy.array_equal(pattern.columns(shape[1], n), self._pattern.columns(shape[1], n)):
+        elif not numpy.array_equal(
+            pattern.columns(shape[1], n), self._pattern.columns(shape[1], n)
+        ):
             raise ValueError(
                 f"the {source} has pattern {pattern}, but this link has {self._pattern}; load into "
                 f"SharedLinear(None, {self.out_size}, n_shares={n}), which takes the pattern with W"

@@ -152,6 +152,14 @@ def as_pattern(spec: PatternSpec) -> Pattern:
     return _table(columns.tobytes(), columns.dtype)
 
 
+def simplest(columns: numpy.ndarray, n: int) -> Pattern:
+    """The pattern for ``columns``: a named one if possible, since those are faster."""
+    for pattern in NAMED.values():
+        if numpy.array_equal(columns, pattern.columns(len(columns) // n, n)):
+            return pattern
+    return as_pattern(columns)
+
+
 @functools.lru_cache(maxsize=64)
 def _table(data: bytes, dtype: numpy.dtype) -> Table:
     """Keyed by content, so ``shared_linear`` does not check, sort and upload on every call."""

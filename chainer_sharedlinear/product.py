@@ -11,9 +11,8 @@ from typing import Container
 
 import numpy
 from chainer.backends import cuda
-from chainer.utils.type_check import InvalidType
 
-from .checks import split_shape
+from .checks import split_shape, wrong_width
 from .pattern import Array, Pattern
 
 
@@ -41,10 +40,7 @@ class Product:
         out_size, k = W.shape
         # Checked here and not with the types, since users can turn that check off.
         if not (width and k and width % k == 0):
-            raise InvalidType(
-                f"the width of x is a positive multiple of W.shape[1], {k}",
-                f"x of shape {x.shape} has width {width}",
-            )
+            raise wrong_width(x.shape, width, f"a positive multiple of W.shape[1], {k}")
         batch, n = math.prod(batch_shape), width // k
         pattern.check(k, n)
         self.pattern, self.n, self.batch, self.width = pattern, n, batch, width
@@ -77,7 +73,9 @@ class Product:
         grads = []
         if 1 in wanted:  # first, so that gx can take the folded input's memory
             gW = self._matmul(gy.T, self._left(x) if self.folded is None else self.folded)
-            grads.append((gW if self.folds else pattern.fold(xp, gW, n)).astype(W.dtype, copy=False))
+            grads.append(
+                (gW if self.folds else pattern.fold(xp, gW, n)).astype(W.dtype, copy=False)
+            )
         self.folded = None
         if 0 in wanted:
             gx = self._matmul(gy, self._right(W)).astype(x.dtype, copy=False)

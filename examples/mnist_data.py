@@ -13,11 +13,11 @@ import numpy as np
 SAMPLE = Path(__file__).parent / "mnist_sample"
 # The address and sums that torchvision uses. Chainer's own address no longer serves the files.
 URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
-SHA256 = {
-    "train-images-idx3-ubyte.gz": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
-    "train-labels-idx1-ubyte.gz": "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
-    "t10k-images-idx3-ubyte.gz": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
-    "t10k-labels-idx1-ubyte.gz": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+SHA256 = {  # of the .gz files
+    "train-images-idx3-ubyte": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+    "train-labels-idx1-ubyte": "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+    "t10k-images-idx3-ubyte": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+    "t10k-labels-idx1-ubyte": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
 }
 
 Split = tuple  # float32 images of shape (count, 784), from 0 to 1, and int32 labels
@@ -94,9 +94,10 @@ def download() -> Path:
         import tqdm  # noqa: F401 (pooch's progress bar)
     except ImportError as error:
         raise DataError(f"--download needs {error.name}: pip install pooch tqdm") from None
-    cache = pooch.create(pooch.os_cache("chainer_sharedlinear") / "mnist", URL, registry=SHA256)
+    sums = {f"{name}.gz": sha256 for name, sha256 in SHA256.items()}
+    cache = pooch.create(pooch.os_cache("chainer_sharedlinear") / "mnist", URL, registry=sums)
     pooch.get_logger().setLevel("WARNING")
-    for name in SHA256:
+    for name in sums:
         try:
             cache.fetch(name, progressbar=True)
         except ValueError:

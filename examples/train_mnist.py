@@ -126,7 +126,9 @@ def resume(trainer: training.Trainer, snapshot: Path, last_epoch: int) -> None:
     try:
         chainer.serializers.load_npz(snapshot, trainer)
     except (KeyError, ValueError, zipfile.BadZipFile) as error:
-        sys.exit(f"error: {snapshot} is not a snapshot for this data, --unit and --n-shares: {error}")
+        sys.exit(
+            f"error: {snapshot} is not a snapshot for this data, --unit and --n-shares: {error}"
+        )
     if trainer.updater.epoch >= last_epoch:
         sys.exit(f"error: {snapshot} is from epoch {trainer.updater.epoch}; pass a later --epoch")
 
