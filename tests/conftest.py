@@ -1,0 +1,48 @@
+import chainer
+import numpy as np
+import pytest
+from chainer.backends import cuda
+
+from chainer_sharedlinear import product
+
+
+def why_no_gpu():
+    """cuda.available is true even without a driver, so ask for a device."""
+    if not cuda.available:
+        return f"CuPy does not load: {cuda._resolution_error}"
+    try:
+        return None if cuda.cupy.cuda.runtime.getDeviceCount() else "no CUDA device"
+    except RuntimeError as error:
+        return f"no CUDA device answers: {error}"
+
+
+def pytest_collection_finish(session):
+    """Skip GPU tests without a GPU, unless they are all that was asked for."""
+    on_gpu = [item for item in session.items if item.get_closest_marker("gpu")]
+    reason = why_no_gpu() if on_gpu else None
+    if reason and "gpu" in session.config.option.markexpr and len(on_gpu) == len(session.items):
+        pytest.exit(f"GPU tests were asked for, but {reason}", returncode=1)
+    for item in on_gpu if reason else ():
+        item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    np.random.seed(0)
+
+
+@pytest.fixture(scope="session", params=["@numpy", pytest.param("@cupy:0", marks=pytest.mark.gpu)])
+def device(request):
+    return chainer.get_device(request.param)
+
+
+@pytest.fixture(params=["tile", "repeat", "array"])
+def kind(request):
+    """A kind of pattern, for reference.make_pattern."""
+    return request.param
+
+
+@pytest.fixture(params=["fold x", "tile W"])
+def order(request, monkeypatch):
+    """Force one order of the product, whatever the shape."""
+    monkeypatch.setattr(product, "folding_is_cheaper", lambda *args: request.param == "fold x")

@@ -1,0 +1,16 @@
+"""The speed benchmark's contenders compute one layer, and its check would notice otherwise."""
+
+import pytest
+from cases import Case
+from contenders import chainer_contenders
+from speed import check_agreement
+
+
+@pytest.mark.parametrize("ndim", [2, 3])
+def test_contenders_agree(device, kind, ndim):
+    case = Case(8, 12, 5, 3, pattern=kind, ndim=ndim)
+    contenders = chainer_contenders(case, device)
+    check_agreement(case, contenders)
+    contenders["L.Linear"].leaves[1].array[0, 0] += 1
+    with pytest.raises(AssertionError, match=r"L\.Linear is off"):
+        check_agreement(case, contenders)

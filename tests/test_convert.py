@@ -1,0 +1,133 @@
+"""Whole models, from dense to shared and back."""
+
+import chainer
+import chainer.functions as F
+import chainer.links as L
+import numpy as np
+import pytest
+from chainer import Sequential
+from reference import assert_close, make_link, randn, state
+
+from chainer_sharedlinear import SharedLinear, share_weights, unshare_weights
+
+
+class Net(chainer.Chain):
+    """Its links' names sort in the opposite order to their calls."""
+
+    def __init__(self):
+        super().__init__()
+        with self.init_scope():
+            self.z = L.Linear(12, 8)
+            self.norm = L.BatchNormalization(8)
+            self.list = chainer.ChainList(
+                Sequential(F.relu, L.Linear(8, 6), lambda h: -h, L.Linear(6, 6), L.Linear(6, 3))
+            )
+            self.unused = L.Linear(4, 4)
+
+    def forward(self, x):
+        return self.list[0](F.dropout(self.norm(self.z(x))))
+
+
+def paths(model):
+    return [path for path, _ in model.namedparams()]
+
+
+def test_later_layers_are_fitted_on_what_converted_ones_produce(device):
+    model, x = Net().to_device(device), device.send(randn(200, 12))
+    before = state(model)
+    small = share_weights(model, x, n_shares={"/list/0/0": 2, "/z": 3})
+    assert state(model) == before and paths(small) == paths(model)
+    assert state(small.norm) == state(model.norm) and small.norm is not model.norm
+    assert small.unused.W.array is not model.unused.W.array
+
+    first = SharedLinear.from_linear(model.z, x, n_shares=3)
+    with chainer.using_config("train", False), chainer.no_backprop_mode():
+        h = F.relu(model.norm(first(x)))
+        second = SharedLinear.from_linear(model.list[0][1], h, n_shares=2)
+        assert state(small.z) == state(first) and state(small.list[0][1]) == state(second)
+        assert_close(small(x), model.list[0][4](model.list[0][3](-second(h))))
+
+        back = unshare_weights(small)
+        assert_close(back(x), small(x))
+    assert paths(back) == paths(model) and isinstance(small.z, SharedLinear)
+    assert not any(isinstance(link, SharedLinear) for link in back.links())
+
+
+def test_a_converted_classifier_trains_and_loads_into_a_lazy_model(tmp_path):
+    x, t = randn(50, 12), np.arange(50, dtype="i") % 3
+    model = L.Classifier(Sequential(L.Linear(12, 8), F.relu, L.Linear(8, 3)))
+    small = share_weights(model, (x, t), n_shares={"/predictor/1": 2})
+    assert model.loss is None and small.loss is None and small.predictor[2].name == "1"
+    start = small(x, t).item()
+    chainer.optimizers.SGD().setup(small).update(small, x, t)
+    assert small(x, t).item() < start
+
+    chainer.serializers.save_npz(tmp_path / "m.npz", small)
+    fresh = L.Classifier(Sequential(L.Linear(8), F.relu, SharedLinear(3, n_shares=2)))
+    chainer.serializers.load_npz(tmp_path / "m.npz", fresh)
+    assert fresh(x, t).item() == small(x, t).item()
+
+
+def test_the_model_may_be_the_layer():
+    dense, x = L.Linear(6, 4), randn(20, 6)
+    link = share_weights(dense, x, n_shares={"/": 2})
+    assert state(link) == state(SharedLinear.from_linear(dense, x, n_shares=2))
+    assert state(unshare_weights(link)) == state(link.to_linear())
+
+
+class Twice(chainer.Chain):
+    def __init__(self, a, b):
+        super().__init__(a=a, b=b)
+
+    def forward(self, x, sequence):
+        return self.a(x), self.b(sequence, n_batch_axes=2)
+
+
+def test_one_link_in_two_places_stays_one_and_is_fitted_on_both_calls():
+    dense, inputs = L.Linear(6, 4), (randn(20, 6), 1 + randn(5, 4, 6))
+    small = share_weights(Twice(dense, dense), inputs, n_shares={"/b": 2})
+    every = np.concatenate([x.reshape(-1, 6) for x in inputs])
+    assert small.a is small.b
+    assert state(small.a) == state(SharedLinear.from_linear(dense, every, n_shares=2))
+    back = unshare_weights(small)
+    assert back.a is back.b
+    with pytest.raises(ValueError, match="link at /a, so it cannot have 3 and 2"):
+        share_weights(Twice(dense, dense), inputs, n_shares={"/a": 2, "/b": 3})
+
+
+def test_links_that_share_arrays_are_refused():
+    encoder, decoder = L.Linear(6, 4), L.Linear(4, 6)
+    decoder.W.array = encoder.W.array.T
+    for model in (L.Linear(6, 6).repeat(2, "share"), Sequential(encoder, decoder)):
+        with pytest.raises(ValueError, match=r"cannot convert /0: .* tied to W of /1"):
+            share_weights(model, randn(9, 6), n_shares={"/0": 2})
+    with pytest.raises(ValueError, match="tied to W of /1"):
+        unshare_weights(make_link("tile", 6, 6).repeat(2, "share"))
+
+
+def test_a_stateful_link_keeps_its_state():
+    model = Sequential(L.LSTM(6, 8), L.Linear(8, 3))
+    small = share_weights(model, randn(20, 6), n_shares={"/1": 2})
+    assert model[0].h is None and small[0].h is None
+
+
+@pytest.mark.parametrize(
+    "n_shares, error, message",
+    [
+        ({"z": 3}, ValueError, r"no L.Linear at 'z'.*'/list/0/2', '/unused', '/z'\]"),
+        ({"/norm": 2}, ValueError, "no L.Linear at '/norm'"),
+        ({"/z": 5}, ValueError, "/z: in_size 12 is not a multiple of n_shares 5"),
+        ({"/z": 2, "/unused": 2}, ValueError, r"did not call \['/unused'\]"),
+        (3, TypeError, "must map paths to integers"),
+    ],
+)
+def test_bad_requests(n_shares, error, message):
+    with pytest.raises(error, match=message):
+        share_weights(Net(), randn(9, 12), n_shares)
+
+
+def test_an_untrained_model_is_refused_and_stays_lazy():
+    model = Sequential(L.Linear(6), L.Linear(6, 3))
+    with pytest.raises(ValueError, match=r"\['/0/W'\] are uninitialised"):
+        share_weights(model, randn(9, 4), n_shares={"/1": 2})
+    assert model[0].W.array is None

@@ -1,0 +1,231 @@
+"""shared_linear and its node, against the tiled formula."""
+
+import itertools
+
+import chainer
+import chainer.functions as F
+import numpy as np
+import pytest
+from chainer import gradient_check
+from chainer.utils.type_check import InvalidType
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import assert_close, columns, host, make_pattern, randn
+
+from chainer_sharedlinear import SharedLinearFunction, shared_linear
+
+
+def check_against_formula(device, x, W, b, pattern, axes=1, layout=lambda a: a):
+    """Compare y and all gradients with float64 products on the full matrix."""
+    width = int(np.prod(x.shape[axes:]))
+    cols = columns(pattern, width, width // W.shape[1])
+    gy = randn(*x.shape[:axes], len(W), dtype=x.dtype)
+    x2, gy2 = x.reshape(-1, width).astype("d"), gy.reshape(-1, len(W)).astype("d")
+    full = W.astype("d")[:, cols]
+    expected_y = x2 @ full.T + (0 if b is None else b)
+    gW = np.zeros(W.shape[::-1])
+    np.add.at(gW, cols, x2.T @ gy2)
+    expected = [(gy2 @ full).reshape(x.shape), gW.T, gy2.sum(0)]
+
+    given = [a for a in (x, W, b) if a is not None]
+    inputs = [chainer.Variable(layout(device.send(a.copy()))) for a in given]
+    coarsest = min(x.dtype, W.dtype, key=lambda dtype: dtype.itemsize)
+    for backprop in (False, True):
+        with chainer.using_config("enable_backprop", backprop):
+            y = shared_linear(*inputs, n_batch_axes=axes, pattern=pattern)
+        assert y.dtype == x.dtype and y.requires_grad
+        assert_close(y, expected_y.reshape(gy.shape))
+    for as_graph in (False, True):
+        seed = [chainer.Variable(layout(device.send(gy)))]
+        grads = chainer.grad([y], inputs, seed, enable_double_backprop=as_graph)
+        for grad, variable, want in zip(grads, inputs, expected):
+            assert grad.dtype == variable.dtype
+            assert_close(grad, want, coarsest)
+            assert grad.array.flags.c_contiguous and host(grad).flags.writeable
+            for other in (*inputs, *seed):
+                assert not device.xp.may_share_memory(grad.array, other.array)
+    for variable, before in zip(inputs, given):
+        np.testing.assert_array_equal(host(variable), before)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(
+    "batch, k, out_size, n",
+    [
+        (7, 4, 5, 3),
+        (7, 4, 5, 8),
+        (7, 6, 5, 1),
+        (1, 1, 1, 2),
+        (0, 4, 5, 3),
+        (400, 2, 300, 2),  # the bias rides in the product
+        (1, 500, 450, 2),  # gW is a large outer product
+        (500, 450, 1, 2),  # and so is gx
+    ],
+)
+def test_both_orders_match_the_formula(device, order, kind, batch, k, out_size, n, bias):
+    x, W = randn(batch, k * n, dtype="d"), randn(out_size, k, dtype="d")
+    b = randn(out_size, dtype="d") if bias else None
+    check_against_formula(device, x, W, b, make_pattern(kind, k * n, n))
+
+
+def read_only(a):
+    if isinstance(a, np.ndarray):
+        a.flags.writeable = False
+    return a
+
+
+LAYOUTS = {
+    "contiguous": lambda a: a,
+    "transposed": lambda a: a.T.copy().T,
+    "strided": lambda a: a.repeat(2, axis=-1)[..., ::2],
+    "reversed": lambda a: a[::-1].copy()[::-1],
+    "read-only": read_only,
+}
+DTYPES = st.sampled_from(["float16", "float32", "float64"])
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(
+    batch=st.lists(st.sampled_from([0, 1, 2, 3, 7, 12]), min_size=1, max_size=2),
+    k=st.integers(1, 9),
+    n=st.integers(1, 7),
+    out_size=st.integers(1, 9),
+    split=st.booleans(),
+    dtypes=st.tuples(DTYPES, DTYPES),
+    bias=st.booleans(),
+    kind=st.sampled_from(["tile", "repeat", "array"]),
+    layout=st.sampled_from(sorted(LAYOUTS)),
+)
+def test_any_shape_dtype_and_layout(
+    device, batch, k, n, out_size, split, dtypes, bias, kind, layout
+):
+    np.random.seed(0)
+    x = randn(*batch, *((k, n) if split else (k * n,)), dtype=dtypes[0])
+    W = randn(out_size, k, dtype=dtypes[1])
+    b = randn(out_size, dtype=dtypes[0]) if bias else None
+    pattern = make_pattern(kind, k * n, n)
+    check_against_formula(device, x, W, b, pattern, len(batch), LAYOUTS[layout])
+
+
+@pytest.mark.parametrize("x_shape, axes", [((4, 6), 1), ((2, 2, 3, 2), 2), ((6,), 1)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_gradient_check_to_second_order(device, order, kind, x_shape, axes, bias):
+    def layer(*inputs):
+        return shared_linear(*inputs, n_batch_axes=axes, pattern=make_pattern(kind, 6, 3))
+
+    shapes = [x_shape, (5, 2), (5,)][: 2 + bias]
+    inputs, directions = ([device.send(randn(*s, dtype="d")) for s in shapes] for _ in range(2))
+    gy = device.send(randn(*layer(*inputs).shape, dtype="d"))
+    gradient_check.check_backward(layer, inputs, gy, atol=1e-7, rtol=1e-7)
+    gradient_check.check_double_backward(layer, inputs, gy, directions, atol=1e-7, rtol=1e-7)
+
+
+@pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=3))[1:])
+@pytest.mark.parametrize("as_graph", [False, True])
+def test_inputs_that_need_no_gradient(order, needs, as_graph):
+    arrays = randn(4, 6), randn(5, 2), randn(5)
+    ours, theirs = (
+        [chainer.Variable(a, requires_grad=need) for a, need in zip(arrays, needs)] for _ in "12"
+    )
+    F.sum(shared_linear(*ours) ** 2).backward(enable_double_backprop=as_graph)
+    F.sum(F.linear(theirs[0], F.tile(theirs[1], (1, 3)), theirs[2]) ** 2).backward()
+    for got, want, need in zip(ours, theirs, needs):
+        if need:
+            assert_close(got.grad, want.grad)
+        else:
+            assert got.grad is None
+
+
+@pytest.mark.parametrize(
+    "batch, width, out_size, n, tiles", [(100, 1000, 900, 10, False), (4096, 1024, 1, 8, True)]
+)
+def test_tiles_W_only_where_that_is_cheaper(monkeypatch, batch, width, out_size, n, tiles):
+    x, W = randn(batch, width), randn(out_size, width // n)
+    expected = x.astype("d").dot(np.tile(W.T, (n, 1)))
+    calls, tile = [], np.tile
+    monkeypatch.setattr(np, "tile", lambda a, reps: calls.append(a) or tile(a, reps))
+    assert_close(SharedLinearFunction().apply((x, W))[0], expected)
+    assert [a is W for a in calls] == [True] * tiles
+
+
+def test_float16_block_sums_do_not_overflow(device, order, kind):
+    x = chainer.Variable(device.send(np.full((2, 8), 30000, "e")))
+    W = chainer.Variable(device.send(np.full((3, 2), 1 / 1024, "e")))
+    y = shared_linear(x, W, pattern=make_pattern(kind, 8, 4))
+    y.grad = device.send(np.full((2, 3), 1 / 64, "e"))
+    y.backward()
+    assert_close(y, np.full((2, 3), 8 * 30000 / 1024))
+    assert_close(W.grad, np.full((3, 2), 8 * 30000 / 64))
+
+
+def test_a_nan_stays_in_its_own_sample(device, order, kind):
+    x = randn(3, 12)
+    x[1, 5] = np.nan
+    y = shared_linear(*device.send((x, randn(4, 2))), pattern=make_pattern(kind, 12, 6))
+    assert np.isnan(host(y)).tolist() == [[False] * 4, [True] * 4, [False] * 4]
+
+
+def test_calls_share_nothing(order):
+    """Not their outputs, nor a copy of the weights, nor a pattern that has since changed."""
+    x, W, pattern = randn(4, 6), randn(5, 3), np.array([0, 0, 1, 1, 2, 2])
+    first = shared_linear(x, W, pattern=pattern)
+    before = x @ W[:, pattern].T
+    W *= 2
+    pattern[:] = [2, 1, 0, 0, 1, 2]
+    assert_close(shared_linear(x, W, pattern=pattern), x @ W[:, pattern].T)
+    assert_close(first, before)
+
+
+@pytest.mark.parametrize("backprop", [True, False])
+@pytest.mark.parametrize(
+    "x, W, b, message",
+    [
+        (randn(2, 7), randn(5, 3), None, r"multiple of W.shape\[1\], 3\n.*width 7"),
+        (randn(0, 7), randn(5, 3), None, "width 7"),
+        (randn(2, 0), randn(5, 3), None, "width 0"),
+        (randn(2, 6, dtype="i"), randn(5, 3), None, "x is int32"),
+        (randn(2, 6), randn(5, 3, dtype="i"), None, "W is int32"),
+        (np.array(1, "f"), randn(5, 1), None, "0-D"),
+        (randn(2, 6), randn(3), None, r"W has shape \(3,\)"),
+        (randn(2, 6), randn(5, 3), randn(1), r"\(5,\)\n.*\(1,\)"),
+        (randn(2, 6), randn(5, 3), randn(5, dtype="d"), "b is float64 and x is float32"),
+    ],
+)
+def test_bad_operands(x, W, b, message, backprop):
+    with chainer.using_config("enable_backprop", backprop):  # noqa: SIM117 (Python 3.8)
+        with pytest.raises(InvalidType, match=message):
+            shared_linear(x, W, b)
+
+
+def test_the_node_takes_two_or_three_inputs_and_a_2d_x():
+    with pytest.raises(InvalidType, match=r"x.ndim == 2\n.*\(2, 3, 2\)"):
+        SharedLinearFunction().apply((randn(2, 3, 2), randn(5, 3)))
+    with pytest.raises(InvalidType, match="1 inputs"):
+        SharedLinearFunction().apply((randn(2, 6),))
+
+
+@pytest.mark.parametrize(
+    "pattern, message",
+    [
+        ("tiles", "'tile', 'repeat' or an integer array, not 'tiles'"),
+        (None, "not None"),
+        ([], r"shape \(0,\)"),
+        ([[0, 1, 2], [0, 1, 2]], r"shape \(2, 3\)"),
+        ([0.0, 1.0, 2.0] * 2, "integers, not float64"),
+        ([True, False] * 3, "integers, not bool"),
+        ([0, 1, 2] * 3, "9 entries, but there are 6 inputs"),
+        ([0, 1, -1] * 2, "from -1 to 1"),
+        ([0, 1, 2**40] * 2, f"from 0 to {2**40}"),
+        ([0, 0, 0, 1, 2, 2], "column 1 1 times and column 0 3 times"),
+        ([0, 1] * 3, "each of 3 columns 2 times, but it uses each of 2 columns 3 times"),
+    ],
+)
+def test_bad_patterns(pattern, message):
+    with pytest.raises(ValueError, match=message):
+        shared_linear(randn(2, 6), randn(5, 3), pattern=pattern)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "uint64", ">i4"])
+def test_a_pattern_of_any_integer_type(dtype):
+    x, W, pattern = randn(2, 6), randn(5, 3), np.array([2, 0, 1, 1, 0, 2])
+    assert_close(shared_linear(x, W, pattern=pattern.astype(dtype)), x @ W[:, pattern].T)
