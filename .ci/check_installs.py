@@ -1,0 +1,166 @@
+"""Installs the last commit in fresh environments, as users would, and checks each result.
+
+By default on the oldest and newest supported Python on this machine. With --full, on every
+one, with its own pip and with the newest, and beside CuPy.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Iterator
+
+ROOT = Path(__file__).resolve().parent.parent
+NAME = "chainer-sharedlinear"
+TRAIN = """
+import chainer
+import numpy as np
+from chainer_sharedlinear import SharedLinear
+
+x = np.random.default_rng(0).normal(size=(64, 12)).astype("f")
+t = x[:, :4] + x[:, 4:8] + x[:, 8:]
+link = SharedLinear(12, 4, n_shares=3)
+optimizer = chainer.optimizers.SGD(0.3).setup(link)
+for _ in range(200):
+    optimizer.update(lambda: chainer.functions.mean_squared_error(link(x), t))
+assert np.allclose(link.W.array, np.eye(4), atol=1e-3), link.W
+"""
+NOT_BUNDLED = "import chainer, chainer.links; assert '_bundle' not in chainer.__file__"
+
+
+class Environment:
+    """A fresh virtual environment. Its commands run outside the checkout."""
+
+    def __init__(self, python: str, folder: Path) -> None:
+        self.folder = folder
+        subprocess.run([python, "-m", "venv", folder], check=True)
+
+    def run(self, program: str, *args: object) -> str:
+        command = [str(self.folder / "bin" / program), *map(str, args)]
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"failed: {' '.join(command)}\n{done.stdout}\n{done.stderr}")
+        return done.stdout
+
+    def install(self, *args: object) -> None:
+        self.run("python", "-m", "pip", "install", *args)
+
+    def train(self, then: str = "") -> None:
+        self.run("python", "-W", "error", "-c", TRAIN + then)
+
+    def test(self, source: Path) -> None:
+        print("   ", self.run("pytest", "-q", source / "tests").splitlines()[-1])
+
+
+@contextlib.contextmanager
+def fresh(python: str, title: str) -> Iterator[Environment]:
+    print(title, flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        yield Environment(python, Path(folder))
+
+
+def find_pythons() -> dict[str, str]:
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
+    found = {}
+    for version in (f"3.{minor}" for minor in range(8, 14)):
+        candidates = [
+            *pyenv.glob(f"versions/{version}.*/bin/python"),
+            shutil.which(f"python{version}"),
+        ]
+        for python in filter(None, candidates):
+            if (
+                subprocess.run([python, "-c", "import ensurepip"], capture_output=True).returncode
+                == 0
+            ):
+                found[version] = str(python)
+                break
+    return found
+
+
+def check_routes(version: str, python: str, source: Path, full: bool) -> None:
+    routes = {
+        "folder": [source],
+        "editable": ["-e", source],
+        "wheel": list(source.glob("dist/*.whl")),
+        "sdist": list(source.glob("dist/*.tar.gz")),
+        "git": [f"git+{source.as_uri()}"],
+    }
+    for pip in ("its own", "the newest") if full else ("its own",):
+        for route, args in routes.items():
+            with fresh(python, f"Python {version}, {pip} pip: {route}") as env:
+                if pip == "the newest":
+                    env.install("--upgrade", "pip")
+                env.install(*args)
+                env.train()
+                if route == "wheel":
+                    check_a_dependent_package(env)
+    with fresh(python, f"Python {version}, uv: git") as env:
+        env.install("uv")
+        env.run("uv", "pip", "install", "--python", env.folder, f"git+{source.as_uri()}")
+        env.train()
+
+
+def check_a_dependent_package(env: Environment) -> None:
+    project = env.folder / "dependent"
+    project.mkdir()
+    (project / "pyproject.toml").write_text(
+        '[project]\nname = "dependent"\nversion = "1"\ndependencies = ["chainer>=7"]\n'
+    )
+    env.install(project)
+    env.run("python", "-m", "pip", "check")
+    env.train()
+
+
+def check_own_chainer(python: str, source: Path, wheel: Path) -> None:
+    with fresh(python, "Python 3.8 with the user's own Chainer") as env:
+        env.install("numpy<2", "setuptools<74", "wheel")
+        env.install("--no-build-isolation", "--no-cache-dir", "chainer==7.8.1")
+        env.install(f"{wheel}[test]")
+        env.run("python", "-c", NOT_BUNDLED)
+        env.test(source)
+        env.run("python", "-m", "pip", "uninstall", "--yes", NAME)
+        env.run("python", "-c", NOT_BUNDLED)
+
+
+def check_cupy(python: str, wheel: Path) -> None:
+    with fresh(python, "CuPy, before and after its CUDA libraries") as env:
+        env.install(f"{wheel}[cuda13]")
+        env.train()
+        env.install("cupy-cuda13x[ctk]")
+        env.train("assert chainer.backends.cuda.available")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--full", action="store_true")
+    full = parser.parse_args().full
+    pythons = find_pythons()
+    versions = list(pythons)
+    ends = dict.fromkeys((versions[0], versions[-1]))
+    with fresh(sys.executable, "Building the sdist, and the wheel from it") as builder:
+        source = builder.folder / "source"
+        subprocess.run(["git", "clone", "--quiet", ROOT, source], check=True)
+        builder.install("build")
+        builder.run("python", "-m", "build", source)
+        (wheel,) = source.glob("dist/*.whl")
+        for version in ends:
+            with fresh(pythons[version], f"Python {version}: the tests, on the wheel") as env:
+                env.install(f"{wheel}[test]")
+                env.test(source)
+        if "3.8" in pythons:
+            check_own_chainer(pythons["3.8"], source, wheel)
+        for version in versions if full else ends:
+            check_routes(version, pythons[version], source, full)
+        if full:
+            check_cupy(pythons[versions[-1]], wheel)
+    print("Every install works.")
+
+
+if __name__ == "__main__":
+    main()
