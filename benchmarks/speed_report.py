@@ -6,6 +6,7 @@ from statistics import geometric_mean
 from typing import Iterable, Iterator, NamedTuple
 
 from cases import GPU_LARGE, MEMORY, MLP, Case
+from markdown_table import print_header, print_row
 
 MODES = ("step", "infer")
 CHAINER_PEERS = ("L.Linear", "tiling", "F.sum")
@@ -29,16 +30,6 @@ class Target(NamedTuple):
     value: float
     bound: float
     at_most: bool = False
-
-
-def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def print_header(title: str, *cells: str) -> None:
-    print(f"\n### {title}\n")
-    print_row(*cells)
-    print_row(*["---"] * len(cells))
 
 
 def ratio(value: float) -> str:

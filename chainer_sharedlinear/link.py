@@ -199,7 +199,7 @@ class SharedLinear(chainer.Link):
         found = {name: value for name, value in read.items() if value is not None}
         if "b" in found and found["b"].shape != (self.out_size,):
             raise ValueError(
-                f"the file's b has shape {found['b'].shape}, but out_size is {self.out_size}"
+                f"the file's b has shape {found['b'].shape}, but this link needs {(self.out_size,)}"
             )
         if "W" in found:
             self._receive("file", found["W"].shape, *storage.read_sharing(serializer, found["W"]))
