@@ -41,10 +41,11 @@ class Environment:
         self.folder = folder
         subprocess.run([python, "-m", "venv", folder], check=True)
 
-    def run(self, program: str, *args: object) -> str:
+    def run(self, program: str, *args: object, quiet: bool = False) -> str:
+        """Return the output. Exit if the program fails, or warns when it should be ``quiet``."""
         command = [str(self.folder / "bin" / program), *map(str, args)]
         done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
-        if done.returncode:
+        if done.returncode or (quiet and done.stderr):
             sys.exit(f"failed: {' '.join(command)}\n{done.stdout}\n{done.stderr}")
         return done.stdout
 
@@ -52,7 +53,7 @@ class Environment:
         self.run("python", "-m", "pip", "install", *args)
 
     def train(self, then: str = "") -> None:
-        self.run("python", "-W", "error", "-c", TRAIN + then)
+        self.run("python", "-W", "always", "-c", TRAIN + then, quiet=True)
 
     def test(self, source: Path) -> None:
         print("   ", self.run("pytest", "-q", source / "tests").splitlines()[-1])
@@ -84,7 +85,7 @@ def find_pythons() -> dict[str, str]:
 
 
 def check_routes(version: str, python: str, source: Path, full: bool) -> None:
-    routes = {
+    routes: dict[str, list] = {
         "folder": [source],
         "editable": ["-e", source],
         "wheel": list(source.glob("dist/*.whl")),

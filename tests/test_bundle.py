@@ -17,7 +17,9 @@ bundled = pytest.mark.skipif(
 @bundled
 def test_imports_give_no_warnings():
     code = "import chainer, chainer.gradient_check, onnx_chainer, chainer_sharedlinear"
-    subprocess.run([sys.executable, "-W", "error", "-c", code], check=True)
+    # Not "-W error": Chainer would swallow a warning that is raised inside an optional import.
+    done = subprocess.run([sys.executable, "-W", "always", "-c", code], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_importing_us_changes_nothing_in_chainer_or_numpy():
@@ -46,3 +48,15 @@ def test_as_strided():
 def test_resize_images():
     y = F.resize_images(np.array([[[[0, 2], [4, 6]]]], "f"), (3, 3))
     assert_close(y[0, 0], np.array([[0, 1, 2], [2, 3, 4], [4, 5, 6]]))
+
+
+@bundled
+def test_caffe_models_open(tmp_path):
+    from chainer.exporters import caffe
+    from chainer.links.caffe import CaffeFunction
+
+    dense, x = chainer.links.Linear(4, 3), chainer.Variable(np.ones((2, 4), "f"))
+    caffe.export(dense, [x], str(tmp_path))
+    model = CaffeFunction(str(tmp_path / "chainer_model.caffemodel"))
+    (loaded,) = model.children()
+    assert_close(loaded(x), dense(x))
