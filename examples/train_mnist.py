@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import argparse
+import signal
 import sys
 import zipfile
 from pathlib import Path
@@ -66,13 +67,13 @@ def main() -> None:
         print("This is a sample of MNIST. For the full set, pass --download or --data DIR.")
     print(f"\n{shared}")
     print(f"Parameters: {shared.count_params():,} (dense MLP: {dense.count_params():,})\n")
-    trainer.run()
+    run(trainer)
     print(f"\nThe log, plots, snapshots and model.npz are in {args.out}")
 
     if args.compare:
         print("\nNow the dense MLP:\n")
         dense_trainer = make_trainer(dense, data, device, args.out / "dense", args)
-        dense_trainer.run()
+        run(dense_trainer)
         mnist_report.compare({"shared": trainer, "dense": dense_trainer}, args.out / "compare.png")
 
 
@@ -108,6 +109,18 @@ def make_trainer(
     trainer.extend(extensions.snapshot_object(mlp, "model.npz"), trigger=(last, "epoch"))
     trainer.extend(extensions.snapshot(), trigger=(frequency, "epoch"))
     return trainer
+
+
+def run(trainer: training.Trainer) -> None:
+    """Train. Ctrl-C lets the iteration finish, along with any snapshot that is being written."""
+    pressed: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, frame: pressed.append(number))
+
+    def stop(trainer: training.Trainer) -> None:
+        sys.exit("Interrupted. To continue from a snapshot, pass it to --resume.")
+
+    trainer.extend(stop, trigger=lambda trainer: bool(pressed), priority=-1000)
+    trainer.run()
 
 
 def resumable_shuffle(seed: int | None) -> Callable[[np.ndarray, int], np.ndarray]:
@@ -180,4 +193,4 @@ if __name__ == "__main__":
     except (mnist_data.DataError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit("\nInterrupted. To continue from a snapshot, pass it to --resume.")
+        sys.exit("Interrupted.")

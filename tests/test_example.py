@@ -61,17 +61,14 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path):
 def test_a_signal_during_a_snapshot_leaves_only_whole_ones(tmp_path, name):
     command = [*COMMAND, "-u", "1000", "-f", "1"]
     process = subprocess.Popen(
-        command,
-        cwd=tmp_path,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # as in a terminal
+        command, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
     )
     while not list(tmp_path.glob("result/*snapshot_iter_160*")):  # the second is being written
         assert process.poll() is None
         time.sleep(0.005)
     process.send_signal(getattr(signal, name))
     assert b"Traceback" not in process.communicate()[1]
+    assert process.returncode != 0
     snapshots = list(tmp_path.glob("result/snapshot_*"))
     assert snapshots
     for path in snapshots:
