@@ -77,7 +77,8 @@ class Repeat(Pattern):
         return sums.reshape(len(x), x.shape[1] // n)
 
     def tile(self, xp: ModuleType, a: Array, n: int) -> Array:
-        return a if n == 1 else a.repeat(n, axis=1)
+        # Not repeat(n, axis=1), for which CuPy 13 launches a kernel per column.
+        return a if n == 1 else a.repeat(n).reshape(len(a), a.shape[1] * n)
 
 
 class Table(Pattern):

@@ -46,6 +46,8 @@ class Product:
         self.pattern, self.n, self.batch, self.width = pattern, n, batch, width
         self.y_shape = (*batch_shape, out_size)
         self.xp = cuda.cupy if isinstance(x, cuda.ndarray) else numpy
+        if self.xp is not numpy and x.device != W.device:
+            raise TypeError(f"x is on GPU {x.device.id}, but W is on GPU {W.device.id}")
         # Never float16: its sums overflow, and NumPy has no fast product for it.
         self.dtype = numpy.float64 if x.itemsize > 4 or W.itemsize > 4 else numpy.float32
         self.folds = folding_is_cheaper(pattern, batch, width, out_size, n, training)

@@ -16,7 +16,7 @@ SAMPLES = 4096  # samples that it looks at
 CANDIDATES = 512  # inputs whose trades are weighed in one round
 ROUNDS = 400  # at most
 PATIENCE = 5  # rounds in a row without a good trade, after which the search ends
-WORK = 1e12  # multiply-adds after which a large layer stops early
+WORK = 5e11  # multiply-adds after which a large layer stops early
 
 
 def find_pattern(W: numpy.ndarray, inputs: Inputs, n: int) -> numpy.ndarray:
