@@ -52,7 +52,8 @@ def shared_linear(
         # A node would go unrecorded, yet take half the time of a small call.
         arrays = [v.array if isinstance(v, chainer.Variable) else v for v in inputs]
         if set(map(type, arrays)) == {numpy.ndarray}:
-            check_operands(*arrays)
+            if config.type_check:
+                check_operands(*arrays)
             product = Product(arrays[0], arrays[1], as_pattern(pattern), n_batch_axes, False)
             return _variable(product.forward(*arrays), requires_grad=_any_requires_grad(inputs))
     node = SharedLinearFunction(pattern)

@@ -181,7 +181,8 @@ class SharedLinear(chainer.Link):
         device = get_device_from_array(x)
         if device != self.device:
             raise TypeError(f"x is on device {device}, but the link is on {self.device}")
-        check_operands(x, numpy.empty((self.out_size, 0), "f"), self.b)
+        if chainer.config.type_check:
+            check_operands(x, numpy.empty((self.out_size, 0), "f"), self.b)
 
     def _initialize_params(self, in_size: int) -> None:
         """Link hooks call this too, under this name."""

@@ -215,3 +215,11 @@ def test_arrays_on_different_devices(lazy):
     with pytest.raises(TypeError, match=r"numpy.*cupy"):
         link(randn(2, 12))
     assert state(link) == before
+
+
+@pytest.mark.parametrize("backprop", [True, False])
+def test_without_the_type_check_dtypes_may_mix_as_in_L_Linear(backprop):
+    link, x = make_link("tile", lazy=True), randn(2, 12, dtype="d")
+    with chainer.using_config("type_check", False):  # noqa: SIM117 (Python 3.8)
+        with chainer.using_config("enable_backprop", backprop):
+            assert_close(link(x), dense_twin(link)(x))
