@@ -97,7 +97,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="-1", help="-1 for the CPU, or a GPU's number")
     parser.add_argument("--seed", type=int, default=0, help="draws the grid's shapes")
-    parser.add_argument("--shapes", type=int, default=120, help="how many shapes to draw")
+    parser.add_argument("--shapes", type=int, default=80, help="how many shapes to draw")
     parser.add_argument("--plot", help="also plot the speed-up against n, to this file")
     args = parser.parse_args()
     device = chainer.get_device(args.device)

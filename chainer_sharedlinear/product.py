@@ -23,7 +23,7 @@ def folding_is_cheaper(
 
     Costs are per element of ``x``, in multiply-adds of a matrix product, as timed on a CPU.
     """
-    fold = pattern.fold_cost + 48 / n + 512 / width  # read an input, write a sum, start a row
+    fold = pattern.fold_cost + 48 / n + 1024 / width  # read an input, write a sum, start a row
     if training:
         fold /= 3  # it then shrinks three products, not one
     tile = 128 * out_size / (batch or 1)  # write the tiled weights, once for the whole batch

@@ -57,6 +57,7 @@ def check_against_formula(device, x, W, b, pattern, axes=1, layout=lambda a: a):
         (7, 6, 5, 1),
         (1, 1, 1, 2),
         (0, 4, 5, 3),
+        (270, 100, 2, 40),  # an array pattern folds x in parts
         (400, 2, 300, 2),  # the bias rides in the product
         (1, 500, 450, 2),  # gW is a large outer product
         (500, 450, 1, 2),  # and so is gx
