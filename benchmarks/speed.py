@@ -100,6 +100,8 @@ def main() -> None:
     parser.add_argument("--shapes", type=int, default=80, help="how many shapes to draw")
     parser.add_argument("--plot", help="also plot the speed-up against n, to this file")
     args = parser.parse_args()
+    if args.shapes < 5:
+        parser.error("the summary needs at least 5 shapes")
     device = chainer.get_device(args.device)
     device.use()
     pytorch = PyTorchProcess(device)

@@ -1,0 +1,72 @@
+"""Where a training step's time goes on the CPU: each part alone, beside the whole."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import chainer
+import numpy as np
+from cases import MEMORY, MLP, Case
+from contenders import Contender, Floor, InChainer, chainer_contenders
+from markdown_table import print_header, print_row
+from speed import interleave
+
+from chainer_sharedlinear.pattern import as_pattern
+
+CASES = [
+    Case(1, 64, 10, 4),
+    MLP,
+    Case(1024, 4096, 4096, 8),
+    MEMORY._replace(batch=256),
+    Case(1024, 16384, 128, 8),
+]
+CPU = chainer.get_device(-1)
+
+
+class Part(Contender):
+    def __init__(self, run: Callable[[], object]) -> None:
+        self.device, self.run = CPU, run
+
+    def step(self) -> list[Any]:
+        return [self.run()]
+
+
+class Idle(chainer.FunctionNode):
+    """Computes nothing, so its time is Chainer's own."""
+
+    def __init__(self, y: np.ndarray) -> None:
+        self.y = y
+
+    def forward(self, inputs: tuple) -> tuple:
+        self.retain_inputs((0, 1))
+        self.grads = inputs
+        return (self.y,)
+
+    def backward(self, indexes: tuple, grad_outputs: tuple) -> list:
+        return [chainer.Variable(grad) for grad in self.grads]
+
+
+def parts(case: Case) -> dict[str, Contender]:
+    x, W, b, gy = case.arrays()
+    pattern, ones = as_pattern(case.pattern), np.ones(case.batch, case.dtype)
+    folded, y = pattern.fold(np, x, case.n), gy.copy()
+    leaves = [chainer.Variable(a) for a in (x, W, b)]
+    return {
+        "whole step": chainer_contenders(case, CPU)["link"],
+        "bare products": Floor(case, CPU),
+        "fold x": Part(lambda: pattern.fold(np, x, case.n)),
+        "tile gx": Part(lambda: pattern.tile(np, folded, case.n)),
+        "bias": Part(lambda: (np.add(y, b, out=y), ones.dot(gy))),
+        "an empty node": InChainer(CPU, lambda: Idle(gy).apply(leaves)[0], leaves, gy),
+    }
+
+
+def main() -> None:
+    rows = {case: interleave(parts(case), "step") for case in CASES}
+    print_header("Microseconds", "batch, widths", *rows[MLP])
+    for case, seconds in rows.items():
+        print_row(case, *(f"{s * 1e6:,.0f}" for s in seconds.values()))
+
+
+if __name__ == "__main__":
+    main()
