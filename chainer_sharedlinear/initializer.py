@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 import chainer
 import numpy
@@ -22,15 +22,12 @@ class SharedInitializer(chainer.Initializer):
     def __init__(self, initialW: Any, n_shares: int) -> None:
         super().__init__(getattr(initialW, "dtype", None) if callable(initialW) else None)
         self.n_shares = n_shares
-        self.given: Callable[[Array], None] | None = None
-        if initialW is not None:
-            self.given = initializers._get_initializer(initialW)
+        self.given: Any = None if initialW is None else initializers._get_initializer(initialW)
 
     def __call__(self, W: Array) -> None:
         n = self.n_shares
         out_size, k = W.shape
         if hasattr(self.given, "fill_value"):  # an array or a constant is used as it is
-            assert self.given is not None
             _check_fits(numpy.shape(self.given.fill_value), W.shape, n)
             self.given(W)
             return
