@@ -69,3 +69,10 @@ def test_the_file_is_n_times_smaller(kind):
     for model, file in zip((link, unshare_weights(link)), files):
         export(model, randn(1, 1000), file)
     assert 9.5 < len(files[1].getvalue()) / len(files[0].getvalue()) <= 10
+
+
+def test_the_layer_alone_also_exports_at_a_current_opset(kind):
+    link, x = make_link(kind), randn(3, 12)
+    with pytest.warns(UserWarning, match="tested only with opset"):
+        proto = export(link, x, opset_version=17)
+    assert_close(run(proto, x), link(x))
