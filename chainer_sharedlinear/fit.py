@@ -29,8 +29,9 @@ class Inputs:
         self.x = x
         self.mean = x.mean(0, dtype=numpy.float64) if centered else numpy.zeros(x.shape[1])
         self.variance = numpy.sum([numpy.square(X).sum(0) for X in self.blocks()], axis=0)
-        # The median, so that one input on a huge scale does not drown out the rest.
+        # A constant input's variance is not zero, but the square of its mean's rounding error.
         live = self.variance[self.variance > 1e-24 * self.mean**2]
+        # The median, so that one input on a huge scale does not drown out the rest.
         typical = numpy.median(live) if len(live) else 1.0
         self.ridge = PRIOR_SAMPLES / len(x) * (self.variance + typical) / 2
 

@@ -10,7 +10,6 @@ from typing import IO, Any
 import chainer
 import numpy
 
-from .checks import split_shape
 from .pattern import Repeat, Table
 
 
@@ -74,7 +73,7 @@ def _convert_shared_linear(params: Any) -> tuple[Any, ...]:
     node, graph = params.func, GraphBuilder()
     pattern, product = node.pattern, node.product
     x_type, W_type = node.inputs[:2]
-    axis = len(split_shape(x_type.shape, node.n_batch_axes)[0])
+    axis = len(product.y_shape) - 1  # the first after the batch axes
     n, k = product.n, W_type.shape[1]
 
     def constant(values: Any, dtype: Any = numpy.int64) -> str:

@@ -34,6 +34,11 @@ def find_pattern(W: numpy.ndarray, inputs: Inputs, n: int) -> numpy.ndarray:
     return columns
 
 
+def _covariance_times(a: numpy.ndarray, X: numpy.ndarray, ridge: numpy.ndarray) -> numpy.ndarray:
+    """``C @ a``, without forming ``C``."""
+    return X @ (X.T @ a) + ridge[:, None] * a
+
+
 def _main_outputs(
     W: numpy.ndarray, X: numpy.ndarray, ridge: numpy.ndarray, rng: numpy.random.Generator
 ) -> numpy.ndarray:
@@ -43,7 +48,7 @@ def _main_outputs(
     slices = row_slices(W)
     weights = rng.standard_normal((W.shape[1], RANK))
     for _ in range(2):  # power iteration on W C W'
-        spread = X @ (X.T @ weights) + ridge[:, None] * weights
+        spread = _covariance_times(weights, X, ridge)
         basis, _ = numpy.linalg.qr(numpy.concatenate([W[rows] @ spread for rows in slices]))
         weights = numpy.zeros_like(weights)
         for rows in slices:
@@ -79,7 +84,7 @@ def _improve(
 ) -> numpy.ndarray:
     """In each round, weigh all trades among some inputs, and make the best ones."""
     (k, n), (width, samples) = groups.shape, X.shape
-    T = X @ (X.T @ weights) + ridge[:, None] * weights
+    T = _covariance_times(weights, X, ridge)
     noise = 1e-9 * float(numpy.vdot(T, weights))
     best = Grouping(groups, X, ridge, T, Z=numpy.array([X[members].sum(0) for members in groups]))
     round_cost = (k + CANDIDATES) ** 2 * (samples + k + RANK)
