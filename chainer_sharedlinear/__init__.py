@@ -1,7 +1,7 @@
 """A drop-in for Chainer's ``L.Linear`` that shares each weight among ``n`` inputs."""
 
 from . import onnx as onnx
-from .convert import share_weights, unshare_weights
+from .convert.model import share_weights, unshare_weights
 from .function import SharedLinearFunction, shared_linear
 from .link import SharedLinear
 

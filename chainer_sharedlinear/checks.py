@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
+from typing import Any
 
+import numpy
 from chainer.utils.type_check import InvalidType
 
-from .pattern import Array
+Array = Any  # a numpy.ndarray or a cupy.ndarray; CuPy is optional, so it cannot be named
 
 
 def check_count(name: str, value: object) -> int:
@@ -19,13 +21,18 @@ def check_count(name: str, value: object) -> int:
     return int(value)
 
 
+def divisors(size: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(size) + 1) if size % d == 0]
+    return sorted({*small, *(int(size) // d for d in small)})
+
+
 def count_columns(in_size: int, n_shares: int) -> int:
     """Return the number of columns in ``W``, if ``n_shares`` divides ``in_size``."""
     if check_count("in_size", in_size) % n_shares == 0:
         return int(in_size) // n_shares
-    divisors = [d for d in range(1, in_size + 1) if in_size % d == 0]
-    below = max(d for d in divisors if d < n_shares)
-    above = min((d for d in divisors if d > n_shares), default=None)
+    fitting = divisors(in_size)
+    below = max(d for d in fitting if d < n_shares)
+    above = min((d for d in fitting if d > n_shares), default=None)
     nearest = f"values that divide it are {below} and {above}"
     if above is None:
         nearest = f"value that divides it is {below}"
@@ -63,3 +70,11 @@ def check_operands(x: Array, W: Array, b: Array | None = None) -> None:
         raise InvalidType("b.dtype == x.dtype", f"b is {b.dtype} and x is {x.dtype}")
     if b is not None and b.shape != W.shape[:1]:
         raise InvalidType(f"b has shape {W.shape[:1]}", f"b has shape {b.shape}")
+
+
+def check_unmasked(a: object) -> None:
+    if isinstance(a, numpy.ma.MaskedArray):
+        raise TypeError(
+            f"an array of shape {a.shape} is masked, and the layer would ignore its mask; "
+            "pass a.filled(0)"
+        )

@@ -6,15 +6,13 @@ from typing import Any, Sequence
 
 import chainer
 import chainer.functions as F
-import numpy
 from chainer import config
 from chainer.utils import type_check
 
-from .checks import check_operands
-from .pattern import Array, Pattern, PatternSpec, as_pattern
-from .product import Product
-
-_variable = chainer.Variable._init_unchecked  # half the cost of Variable(), for arrays that we made
+from .checks import Array, check_operands
+from .compute import Product, can_run_now
+from .internals import new_variable
+from .pattern import Pattern, PatternSpec, as_pattern
 
 
 def shared_linear(
@@ -51,11 +49,11 @@ def shared_linear(
     if not config.enable_backprop and not _is_watched():
         # A node would go unrecorded, yet take half the time of a small call.
         arrays = [v.array if isinstance(v, chainer.Variable) else v for v in inputs]
-        if set(map(type, arrays)) == {numpy.ndarray}:
+        if can_run_now(arrays):
             if config.type_check:
                 check_operands(*arrays)
-            product = Product(arrays[0], arrays[1], as_pattern(pattern), n_batch_axes, False)
-            return _variable(product.forward(*arrays), requires_grad=_any_requires_grad(inputs))
+            product = Product(arrays, as_pattern(pattern), n_batch_axes, False)
+            return new_variable(product.forward(*arrays), requires_grad=_any_requires_grad(inputs))
     node = SharedLinearFunction(pattern)
     node.n_batch_axes = n_batch_axes
     return node.apply(inputs)[0]
@@ -87,8 +85,7 @@ class SharedLinearFunction(chainer.FunctionNode):
 
     def forward(self, inputs: tuple[Array, ...]) -> tuple[Array]:
         self.retain_inputs((0, 1))
-        x, W = inputs[:2]
-        self.product = Product(x, W, self.pattern, self.n_batch_axes, config.enable_backprop)
+        self.product = Product(inputs, self.pattern, self.n_batch_axes, config.enable_backprop)
         return (self.product.forward(*inputs),)
 
     def backward(
@@ -100,7 +97,7 @@ class SharedLinearFunction(chainer.FunctionNode):
             node = SharedLinearGrad(self.pattern, self.n_batch_axes or 1, indexes)
             return node.apply((*self.get_retained_inputs(), gy))
         grads = self.product.backward(self.inputs[0].data, self.inputs[1].data, gy.array, indexes)
-        return [_variable(grad) for grad in grads]
+        return [new_variable(grad) for grad in grads]
 
 
 class SharedLinearGrad(chainer.FunctionNode):
@@ -114,7 +111,7 @@ class SharedLinearGrad(chainer.FunctionNode):
     def forward(self, inputs: tuple[Array, ...]) -> tuple[Array, ...]:
         self.retain_inputs((0, 1, 2))
         x, W, gy = inputs
-        product = Product(x, W, self.pattern, self.n_batch_axes, training=True)
+        product = Product(inputs, self.pattern, self.n_batch_axes, training=True)
         return tuple(product.backward(x, W, gy, self.wanted))
 
     def backward(

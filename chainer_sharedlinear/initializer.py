@@ -9,7 +9,8 @@ import numpy
 from chainer import initializers
 from chainer.backend import get_array_module
 
-from .pattern import Array
+from .checks import Array
+from .internals import as_initializer
 
 
 class SharedInitializer(chainer.Initializer):
@@ -22,7 +23,7 @@ class SharedInitializer(chainer.Initializer):
     def __init__(self, initialW: Any, n_shares: int) -> None:
         super().__init__(getattr(initialW, "dtype", None) if callable(initialW) else None)
         self.n_shares = n_shares
-        self.given: Any = None if initialW is None else initializers._get_initializer(initialW)
+        self.given: Any = None if initialW is None else as_initializer(initialW)
 
     def __call__(self, W: Array) -> None:
         n = self.n_shares

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any, Iterator
 
 import chainer
 import chainer.links as L
 import numpy
-from chainer import initializers
 from chainer.backend import get_device_from_array
-from chainer.serializers import NpzDeserializer
 from chainer.variable import as_array
 
-from . import dense, storage
-from .checks import check_count, check_operands, count_columns, split_shape, wrong_width
+from . import storage
+from .checks import (
+    Array,
+    check_count,
+    check_operands,
+    check_unmasked,
+    count_columns,
+    split_shape,
+    wrong_width,
+)
 from .function import shared_linear
 from .initializer import SharedInitializer
-from .pattern import TILE, Array, Pattern, PatternSpec, as_pattern
+from .internals import as_initializer
+from .pattern import Pattern, PatternSpec, as_pattern
+from .weights import SharedWeights
 
 
 class SharedLinear(chainer.Link):
@@ -66,13 +73,12 @@ class SharedLinear(chainer.Link):
             in_size, out_size = None, in_size
         self.out_size = check_count("out_size", out_size)
         self._n_shares = check_count("n_shares", n_shares)
-        self._pattern = as_pattern(pattern)
-        self._twins = _Twins()
+        W = chainer.Parameter(SharedInitializer(initialW, self._n_shares))
         with self.init_scope():
-            self.W = chainer.Parameter(SharedInitializer(initialW, self._n_shares))
+            self.W = SharedWeights.adopt(W, self._n_shares, as_pattern(pattern))
             if in_size is not None:
                 self._initialize_params(in_size)
-            bias = initializers._get_initializer(0 if initial_bias is None else initial_bias)
+            bias = as_initializer(0 if initial_bias is None else initial_bias)
             self.b = None if nobias else chainer.Parameter(bias, self.out_size)
 
     @classmethod
@@ -91,6 +97,8 @@ class SharedLinear(chainer.Link):
         out_size, k = W.shape
         if b is not None and b.size != out_size:
             raise ValueError(f"b has {b.size} elements, but W has {out_size} rows")
+        check_unmasked(as_array(W))
+        check_unmasked(as_array(b))
         in_size = k * check_count("n_shares", n_shares)
         return cls(
             in_size, out_size, nobias, as_array(W), as_array(b), n_shares=n_shares, pattern=pattern
@@ -115,20 +123,15 @@ class SharedLinear(chainer.Link):
             n_shares: How many inputs share each weight.
             pattern: Which inputs share. With ``None``, a search decides.
         """
-        dense.check_plain(linear, L.Linear)
-        n_shares = check_count("n_shares", n_shares)
-        W, b, found = dense.shrink(linear, x, n_batch_axes, n_shares, pattern)
-        link = cls(
-            linear.W.shape[1], len(W), *dense.arguments(W, b), n_shares=n_shares, pattern=found
-        )
-        return link.to_device(linear.device)
+        from .convert import layer  # which builds on this class
+
+        return layer.from_linear(cls, linear, x, n_batch_axes, n_shares, pattern)
 
     def to_linear(self) -> L.Linear:
         """Return an ``L.Linear`` with the same outputs, on the same device."""
-        dense.check_plain(self, SharedLinear)
-        W, b = dense.host_params(self)
-        W = self._pattern.tile(numpy, W, self._n_shares)
-        return L.Linear(W.shape[1], len(W), *dense.arguments(W, b)).to_device(self.device)
+        from .convert import layer
+
+        return layer.to_linear(self)
 
     @property
     def in_size(self) -> int | None:
@@ -191,68 +194,34 @@ class SharedLinear(chainer.Link):
         self.W.initialize((self.out_size, k))
 
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
-        if not isinstance(serializer, chainer.Deserializer):
+        if isinstance(serializer, chainer.Deserializer):
+            whole = type(self).serialize is SharedLinear.serialize  # a subclass may read more
+            super().serialize(storage.read(self, serializer, whole))
+        else:
             super().serialize(serializer)
             storage.write_sharing(serializer, self._n_shares, self._pattern)
-            return
-        # Chainer would load key by key, and broadcast. So read and check everything first.
-        read = {name: serializer(name, None) for name in sorted(self._params | self._persistent)}
-        found = {name: value for name, value in read.items() if value is not None}
-        if "b" in found and found["b"].shape != (self.out_size,):
-            raise ValueError(
-                f"the file's b has shape {found['b'].shape}, but this link needs {(self.out_size,)}"
-            )
-        if "W" in found:
-            self._receive("file", found["W"].shape, *storage.read_sharing(serializer, found["W"]))
-        super().serialize(NpzDeserializer(found, strict=False))
 
     def copyparams(self, link: chainer.Link, copy_persistent: bool = True) -> None:
-        if self.b is not None and link.b is None:
-            raise ValueError("this link has a bias, but the source link has none")
-        # Chainer initialises a lazy source to match its destination.
-        W = link.W if link.W.array is not None else self.W
-        if W.array is not None:
-            sharing = (
-                (link.n_shares, link._pattern) if isinstance(link, SharedLinear) else (1, TILE)
-            )
-            self._receive("source link", (link.out_size, W.shape[1]), *sharing)
+        storage.prepare_copy(self, link, copy_persistent)
         super().copyparams(link, copy_persistent)
 
-    def _receive(self, source: str, shape: tuple[int, ...], n: int, pattern: Pattern) -> None:
-        """Refuse weights that do not suit this link. If it is lazy, take their structure."""
-        if n != self._n_shares:
-            kind = "dense weights (n_shares 1)" if n == 1 else f"weights for n_shares {n}"
-            raise ValueError(
-                f"the {source} holds {kind}, but this link has n_shares {self._n_shares}"
-                + ("; convert an L.Linear with SharedLinear.from_linear" if n == 1 else "")
-            )
-        lazy = self.W.array is None
-        wanted = (self.out_size, shape[-1]) if lazy else self.W.shape
-        if shape != wanted:
-            raise ValueError(f"the {source}'s W has shape {shape}, but this link needs {wanted}")
-        if lazy:
-            self.W.initialize(shape)
-            for link in (self, *self._twins):
-                if link.W.array is self.W.array:
-                    link._pattern = pattern
-        elif not numpy.array_equal(
-            pattern.columns(shape[1], n), self._pattern.columns(shape[1], n)
-        ):
-            raise ValueError(
-                f"the {source} has pattern {pattern}, but this link has {self._pattern}; load into "
-                f"SharedLinear(None, {self.out_size}, n_shares={n}), which takes the pattern with W"
-            )
+    def addgrads(self, link: chainer.Link) -> None:
+        storage.prepare_copy(self, link, persistent=False)
+        super().addgrads(link)
 
-    def __copy__(self) -> SharedLinear:
-        """``copy("share")`` shares even a lazy ``W``, so a twin must hear of its pattern."""
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__)
-        self._twins.update((self, twin))
-        return twin
+    @property
+    def _pattern(self) -> Pattern:
+        W = vars(self).get("W")
+        return W.pattern if isinstance(W, SharedWeights) else self._replaced_pattern
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A ``W`` that brings no pattern, such as a link hook's, takes the one in use."""
+        if name == "W" and not isinstance(value, SharedWeights):
+            self._replaced_pattern: Pattern = self._pattern
+            if type(value) is chainer.Parameter:
+                SharedWeights.adopt(value, self._n_shares, self._pattern)
+        super().__setattr__(name, value)
 
-class _Twins(weakref.WeakSet):
-    """Links that may share one ``W``. A deep copy or a pickle starts with none."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Twins, ()
+    def __delattr__(self, name: str) -> None:
+        self._replaced_pattern = self._pattern
+        super().__delattr__(name)

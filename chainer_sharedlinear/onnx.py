@@ -10,6 +10,7 @@ from typing import IO, Any
 import chainer
 import numpy
 
+from .checks import split_shape
 from .pattern import Repeat, Table
 
 
@@ -71,10 +72,11 @@ def _convert_shared_linear(params: Any) -> tuple[Any, ...]:
     from onnx_chainer.onnx_helper import GraphBuilder
 
     node, graph = params.func, GraphBuilder()
-    pattern, product = node.pattern, node.product
-    x_type, W_type = node.inputs[:2]
-    axis = len(product.y_shape) - 1  # the first after the batch axes
-    n, k = product.n, W_type.shape[1]
+    pattern, (x_type, W_type) = node.pattern, node.inputs[:2]
+    batch_shape, width = split_shape(x_type.shape, node.n_batch_axes)
+    axis, k = len(batch_shape), W_type.shape[1]  # the first axis after the batch axes
+    n = width // k
+    dtype = numpy.result_type(x_type.dtype, W_type.dtype, "float32")  # float16 sums overflow
 
     def constant(values: Any, dtype: Any = numpy.int64) -> str:
         return params.context.add_const(numpy.array(values, dtype), graph.node_name())
@@ -87,8 +89,7 @@ def _convert_shared_linear(params: Any) -> tuple[Any, ...]:
         return name if source == target else graph.op("Cast", [name], to=to)
 
     x, W, *b = (
-        cast(name, variable.dtype, product.dtype)
-        for name, variable in zip(params.input_names, node.inputs)
+        cast(name, variable.dtype, dtype) for name, variable in zip(params.input_names, node.inputs)
     )
     if isinstance(pattern, Table):
         x = graph.op("Gather", [reshape(x, n * k), constant(pattern.order, numpy.int32)], axis=axis)
@@ -102,7 +103,7 @@ def _convert_shared_linear(params: Any) -> tuple[Any, ...]:
     y = graph.op("MatMul", [x, graph.op("Transpose", [W])])
     if b:
         y = graph.op("Add", [y, *b])
-    cast(y, product.dtype, x_type.dtype)
+    cast(y, dtype, x_type.dtype)
     return graph.nodes(params.output_names)
 
 

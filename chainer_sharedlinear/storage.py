@@ -1,18 +1,34 @@
-"""The saved format: ``n_shares``, ``pattern_kind`` and ``pattern``, beside ``W`` and ``b``.
+"""The saved format, and every check on weights that arrive from a file or another link.
 
-Files are forever: add to this format, but never change what a key or a number means.
+The format is ``n_shares``, ``pattern_kind`` and ``pattern``, beside ``W`` and ``b``. Files are
+forever: add to it, but never change what a key or a number means.
 """
 
 from __future__ import annotations
 
 import copy
+from typing import Any, Iterable, NamedTuple
 
 import chainer
 import numpy
+from chainer.serializers import HDF5Deserializer, NpzDeserializer
 
+from .internals import parameter_names, persistent_names
 from .pattern import TILE, Pattern, Table, as_pattern
+from .weights import SharedWeights
 
 KINDS = ("tile", "repeat", "array")  # pattern_kind is an index into this
+SHARING_KEYS = {"n_shares", "pattern_kind", "pattern"}
+
+Link = Any  # a SharedLinear, whose module imports this one
+
+
+class Layout(NamedTuple):
+    """What gives the numbers in a ``W`` their meaning."""
+
+    shape: tuple[int, ...]
+    n: int
+    pattern: Pattern
 
 
 def write_sharing(serializer: chainer.Serializer, n_shares: int, pattern: Pattern) -> None:
@@ -24,29 +40,151 @@ def write_sharing(serializer: chainer.Serializer, n_shares: int, pattern: Patter
         serializer("pattern_kind", KINDS.index(str(pattern.spec)))
 
 
-def read_sharing(deserializer: chainer.Deserializer, W: numpy.ndarray) -> tuple[int, Pattern]:
-    """Return the ``n_shares`` and pattern that were saved with ``W``."""
-    # W means nothing without these keys, so `strict` and `ignore_names` do not apply to them.
-    read = copy.copy(deserializer)
-    read.strict, read.ignore_names = False, []
-    n_shares, kind = read("n_shares", None), read("pattern_kind", None)
-    if W.ndim != 2:
+def read(link: Link, file: chainer.Deserializer, whole: bool) -> chainer.Deserializer:
+    """Check the link's part of a file, make the link ready for it, and return the checked part.
+
+    Chainer would load key by key, broadcast, and pass over what it does not know. With
+    ``whole``, nobody else reads from this part, so any key that is left over would be lost.
+    """
+    lenient: Any = copy.copy(file)
+    lenient.strict = False
+    keys = _keys(file) if whole else set()
+    held = {key: lenient(key, None) for key in (keys | _names(link) | {"b"}) - SHARING_KEYS}
+    found = {key: value for key, value in held.items() if value is not None}
+    layout = _read_layout(lenient, found["W"]) if "W" in found else None
+    ready = _rehearse(link, "file", layout, found)
+    for name in sorted(_names(ready) - found.keys()):
+        file(name, None)  # a strict file raises
+    for name in sorted(found):
+        check_values(name, found[name], getattr(ready, name))
+    _initialize(link, layout, found)
+    return NpzDeserializer(found, strict=False)
+
+
+def prepare_copy(link: Link, source: chainer.Link, persistent: bool) -> None:
+    """Check ``source`` for ``copyparams`` or ``addgrads``, and make ``link`` ready for it."""
+    if link.b is not None and source.b is None:
+        raise ValueError("this link has a bias, but the source link has none")
+    W = source.W if source.W.array is not None else link.W  # a lazy source is made to match
+    layout = None
+    if W.array is not None:
+        pattern = getattr(source, "_pattern", TILE)
+        layout = Layout((source.out_size, W.shape[1]), getattr(source, "n_shares", 1), pattern)
+    offered = _names(source, persistent)
+    ready = _rehearse(link, "source link", layout, offered)
+    missing = _names(ready, persistent) - offered
+    if missing:
+        raise ValueError(f"this link has {_listed(missing)}, but the source link has none")
+    _initialize(link, layout, offered)
+
+
+def check_values(name: str, values: numpy.ndarray, target: Any) -> None:
+    """Refuse a file's array unless it fits ``target`` without broadcasting or losing a part."""
+    target = chainer.as_array(target)
+    if not isinstance(target, chainer.get_array_types()):
+        return
+    if values.shape != target.shape:
+        raise ValueError(
+            f"the file's {name} has shape {values.shape}, but this link needs {target.shape}"
+        )
+    if not numpy.can_cast(values.dtype, target.dtype, "same_kind"):
+        raise ValueError(
+            f"the file's {name} holds {values.dtype}, but this link needs {target.dtype}"
+        )
+
+
+def wake_hooks(link: chainer.Link) -> None:
+    """Let hooks such as ``SpectralNormalization`` make the state that waited for a lazy ``W``."""
+    for hook in link.local_link_hooks.values():
+        hook.added(link)
+
+
+def _rehearse(link: Link, source: str, layout: Layout | None, names: Iterable[str]) -> Link:
+    """Refuse what does not suit the link. Return it, or a copy whose hooks have their state."""
+    if layout is not None:
+        _check_layout(link, source, layout)
+        if link.W.array is None and link.local_link_hooks:
+            link = copy.deepcopy(link)
+            _initialize(link, layout, names)
+    lost = set(names) - _names(link)
+    if lost:
+        remedy = "leave that out with ignore_names" if source == "file" else "use W.copydata"
+        raise ValueError(
+            f"the {source} holds {_listed(lost)}, which this link lacks and would drop; "
+            f"build the link with the same bias and hooks, or {remedy}"
+        )
+    return link
+
+
+def _initialize(link: Link, layout: Layout | None, names: Iterable[str]) -> None:
+    if layout is not None and link.W.array is None:
+        link.W.initialize(layout.shape)
+        link.W.pattern = layout.pattern
+        if not _names(link).issuperset(names):
+            wake_hooks(link)
+
+
+def _check_layout(link: Link, source: str, layout: Layout) -> None:
+    shape, n, pattern = layout
+    if n != link.n_shares:
+        kind = "dense weights (n_shares 1)" if n == 1 else f"weights for n_shares {n}"
+        raise ValueError(
+            f"the {source} holds {kind}, but this link has n_shares {link.n_shares}"
+            + ("; convert an L.Linear with SharedLinear.from_linear" if n == 1 else "")
+        )
+    lazy = link.W.array is None
+    wanted = (link.out_size, shape[-1]) if lazy else link.W.shape
+    if shape != wanted:
+        raise ValueError(f"the {source}'s W has shape {shape}, but this link needs {wanted}")
+    adapts = lazy and isinstance(link.W, SharedWeights)
+    if not adapts and not pattern.agrees_with(link._pattern, shape[1], n):
+        raise ValueError(
+            f"the {source} has pattern {pattern}, but this link has {link._pattern}; load into "
+            f"SharedLinear(None, {link.out_size}, n_shares={n}), which takes the pattern with W"
+        )
+
+
+def _read_layout(file: chainer.Deserializer, W: numpy.ndarray) -> Layout:
+    if W.ndim != 2 or not W.size:
         raise ValueError(f"the file's W has shape {W.shape}, so it is not a linear layer's")
+    if W.dtype.kind not in "fiu":
+        raise ValueError(f"the file's W holds {W.dtype}, not real numbers")
+    file = copy.copy(file)
+    file.ignore_names = []  # W means nothing without these keys
+    n_shares, kind = file("n_shares", None), file("pattern_kind", None)
     if n_shares is None and kind is None:
-        return 1, TILE  # an L.Linear
+        return Layout(W.shape, 1, TILE)  # an L.Linear
     try:
         if not _is_integer(n_shares) or n_shares < 1:
             raise ValueError(f"n_shares is {n_shares}")
         if not _is_integer(kind) or not 0 <= kind < len(KINDS):
             raise ValueError(f"pattern_kind is {kind}")
-        spec = read("pattern", None) if KINDS[int(kind)] == "array" else KINDS[int(kind)]
+        spec = file("pattern", None) if KINDS[int(kind)] == "array" else KINDS[int(kind)]
         if spec is None:
             raise ValueError("its pattern is missing")
         pattern = as_pattern(spec)
         pattern.check(W.shape[1], int(n_shares))
     except ValueError as error:
         raise ValueError(f"the file is corrupt: {error}") from None
-    return int(n_shares), pattern
+    return Layout(W.shape, int(n_shares), pattern)
+
+
+def _keys(file: chainer.Deserializer) -> set[str]:
+    """The names of the arrays at the file's present path."""
+    if isinstance(file, NpzDeserializer):
+        below = (key[len(file.path) :] for key in file.npz if key.startswith(file.path))
+        return {key for key in below if "/" not in key}
+    if isinstance(file, HDF5Deserializer) and file.group is not None:
+        return {key for key, item in file.group.items() if hasattr(item, "shape")}
+    return set()
+
+
+def _names(link: chainer.Link, persistent: bool = True) -> set[str]:
+    return parameter_names(link) | (persistent_names(link) if persistent else set())
+
+
+def _listed(names: Iterable[str]) -> str:
+    return " and ".join("a bias b" if name == "b" else name for name in sorted(names))
 
 
 def _is_integer(value: numpy.ndarray | None) -> bool:

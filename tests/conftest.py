@@ -1,9 +1,10 @@
 import chainer
 import numpy as np
 import pytest
+from chainer import serializers
 from chainer.backends import cuda
 
-from chainer_sharedlinear import product
+from chainer_sharedlinear.compute import cpu, product
 
 
 def why_no_gpu():
@@ -45,4 +46,29 @@ def kind(request):
 @pytest.fixture(params=["fold x", "tile W"])
 def order(request, monkeypatch):
     """Force one order of the product, whatever the shape."""
-    monkeypatch.setattr(product, "folding_is_cheaper", lambda *args: request.param == "fold x")
+    for ops in (cpu, product._gpu()) if cuda.available else (cpu,):
+        monkeypatch.setattr(ops, "folding_is_cheaper", lambda *args: request.param == "fold x")
+
+
+@pytest.fixture(params=["npz", "hdf5"])
+def through_file(request, tmp_path):
+    def transfer(source, target, strict=True):
+        path = str(tmp_path / "model")
+        if request.param == "npz":
+            serializers.save_npz(path, source)
+            serializers.load_npz(path, target, strict=strict)
+        else:
+            serializers.save_hdf5(path, source)
+            import h5py
+
+            with h5py.File(path, "r") as file:
+                serializers.HDF5Deserializer(file, strict=strict).load(target)
+
+    return transfer
+
+
+@pytest.fixture(params=["strict", "not strict", "copyparams"])
+def transfer(request, through_file):
+    if request.param == "copyparams":
+        return lambda source, target: target.copyparams(source, copy_persistent=False)
+    return lambda source, target: through_file(source, target, request.param == "strict")

@@ -10,8 +10,9 @@ from chainer import link_hooks
 from chainer.utils.type_check import InvalidType
 from reference import assert_close, columns, dense_twin, host, make_link, make_pattern, randn, state
 
-from chainer_sharedlinear import SharedLinear, fit
-from chainer_sharedlinear.trades import Grouping
+from chainer_sharedlinear import SharedLinear
+from chainer_sharedlinear.convert import fit
+from chainer_sharedlinear.convert.trades import Grouping
 
 
 def correlated(count, width, dtype="float32"):

@@ -58,6 +58,7 @@ def check_against_formula(device, x, W, b, pattern, axes=1, layout=lambda a: a):
         (1, 1, 1, 2),
         (0, 4, 5, 3),
         (270, 100, 2, 40),  # an array pattern folds x in parts
+        (600, 3, 4, 5),  # one product folds all rows
         (400, 2, 300, 2),  # the bias rides in the product
         (1, 500, 450, 2),  # gW is a large outer product
         (500, 450, 1, 2),  # and so is gx
@@ -159,11 +160,12 @@ def test_float16_block_sums_do_not_overflow(device, order, kind):
     assert_close(W.grad, np.full((3, 2), 8 * 30000 / 64))
 
 
-def test_a_nan_stays_in_its_own_sample(device, order, kind):
-    x = randn(3, 12)
+@pytest.mark.parametrize("batch", [3, 600])
+def test_a_nan_stays_in_its_own_sample(device, order, kind, batch):
+    x = randn(batch, 12)
     x[1, 5] = np.nan
     y = shared_linear(*device.send((x, randn(4, 2))), pattern=make_pattern(kind, 12, 6))
-    assert np.isnan(host(y)).tolist() == [[False] * 4, [True] * 4, [False] * 4]
+    assert np.isnan(host(y)).tolist() == [[row == 1] * 4 for row in range(batch)]
 
 
 def test_calls_share_nothing(order):

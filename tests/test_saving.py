@@ -6,35 +6,12 @@ from pathlib import Path
 import chainer
 import chainer.functions as F
 import chainer.links as L
-import h5py
 import numpy as np
 import pytest
 from chainer import serializers
 from reference import assert_close, dense_twin, make_link, make_pattern, randn, state
 
 from chainer_sharedlinear import SharedLinear
-
-
-@pytest.fixture(params=["npz", "hdf5"])
-def through_file(request, tmp_path):
-    def transfer(source, target, strict=True):
-        path = str(tmp_path / "model")
-        if request.param == "npz":
-            serializers.save_npz(path, source)
-            serializers.load_npz(path, target, strict=strict)
-        else:
-            serializers.save_hdf5(path, source)
-            with h5py.File(path, "r") as file:
-                serializers.HDF5Deserializer(file, strict=strict).load(target)
-
-    return transfer
-
-
-@pytest.fixture(params=["strict", "not strict", "copyparams"])
-def transfer(request, through_file):
-    if request.param == "copyparams":
-        return lambda source, target: target.copyparams(source, copy_persistent=False)
-    return lambda source, target: through_file(source, target, request.param == "strict")
 
 
 @pytest.mark.parametrize("lazy", [False, True])
@@ -195,7 +172,7 @@ def test_twins_of_a_lazy_link_get_the_pattern_too(transfer, loaded):
         assert_close(twin(x), source(x))
     # A deep copy unties lazy weights, so each of these keeps the pattern that it loads.
     transfer(source, strangers[0])
-    transfer(make_link("repeat"), strangers[1])
+    transfer(make_link("repeat", nobias=True), strangers[1])
     assert_close(strangers[0](x), source(x))
     assert [link.pattern for link in strangers[1:]] == ["repeat", "tile"]
 

@@ -11,12 +11,22 @@ import numpy
 from .fit import Inputs, row_slices
 from .trades import Grouping
 
+MOST_PAIRS = 2**32
 RANK = 256  # directions of the output that the search looks at
 SAMPLES = 4096  # samples that it looks at
 CANDIDATES = 512  # inputs whose trades are weighed in one round
 ROUNDS = 400  # at most
 PATIENCE = 5  # rounds in a row without a good trade, after which the search ends
 WORK = 5e11  # multiply-adds after which a large layer stops early
+
+
+def check_searchable(width: int, n: int) -> None:
+    """Grouping compares every group's first member with every input."""
+    if n > 1 and width * width // n > MOST_PAIRS:
+        raise ValueError(
+            f"in_size {width} is too wide for a pattern search at n_shares {n}: in_size squared "
+            f"over n_shares is {width * width // n:,}, and the limit is {MOST_PAIRS:,}"
+        )
 
 
 def find_pattern(W: numpy.ndarray, inputs: Inputs, n: int) -> numpy.ndarray:

@@ -11,7 +11,8 @@ from typing import Iterator
 
 import numpy
 
-from .pattern import Pattern
+from ..compute.cpu import fold, tile
+from ..pattern import Pattern
 
 PRIOR_SAMPLES = 50
 BLOCK = 2**23  # elements of a float64 temporary
@@ -50,16 +51,16 @@ def fit_weights(
     SC = numpy.zeros((width // n, width))
     SC[columns, numpy.arange(width)] = inputs.ridge
     for X in inputs.blocks():
-        SC += pattern.fold(numpy, X, n).T @ X
-    projection = numpy.linalg.solve(pattern.fold(numpy, SC, n), SC)
+        SC += fold(X, pattern, n).T @ X
+    projection = numpy.linalg.solve(fold(SC, pattern, n), SC)
 
     # Start from one member of each group, and fit only what that misses. The result is the
     # same, except that weights which are shared already come back bit for bit.
     shared = W.take(numpy.unique(columns, return_index=True)[1], axis=1).astype(numpy.float64)
     for rows in row_slices(W):
-        shared[rows] += (W[rows] - pattern.tile(numpy, shared[rows], n)) @ projection.T
-    shift = [(W[r] - pattern.tile(numpy, shared[r], n)) @ inputs.mean for r in row_slices(W)]
-    return shared, numpy.concatenate(shift)
+        shared[rows] += (W[rows] - tile(shared[rows], pattern, n)) @ projection.T
+    shift = [(W[r] - tile(shared[r], pattern, n)) @ inputs.mean for r in row_slices(W)]
+    return shared.astype(W.dtype), numpy.concatenate(shift)
 
 
 def row_slices(a: numpy.ndarray) -> list[slice]:

@@ -10,9 +10,9 @@ import chainer
 import chainer.links as L
 import numpy
 
-from . import dense
-from .checks import check_count, count_columns
-from .link import SharedLinear
+from ..checks import check_count, count_columns
+from ..link import SharedLinear
+from . import layer
 
 Model = TypeVar("Model", bound=chainer.Link)
 
@@ -71,7 +71,8 @@ def _choose(links: dict[str, chainer.Link], n_shares: Mapping[str, int]) -> dict
             raise ValueError(f"the model has no L.Linear at {path!r}; its paths to one are {valid}")
         link = links[path]
         with _naming(path):
-            dense.check_plain(link, L.Linear)
+            layer.check_plain(link, L.Linear)
+            layer.check_initialized(link)
             count_columns(link.W.shape[1], check_count("n_shares", n))
             _check_untied(link, links)
             other, other_n = chosen.setdefault(link, (path, n))
@@ -136,7 +137,7 @@ class _Recorder(chainer.LinkHook):
             self._record(call.link, *call.args, **call.kwargs)
 
     def _record(self, link: L.Linear, x: Any, n_batch_axes: int = 1) -> None:
-        self.inputs.append(dense.as_samples(x, n_batch_axes, link.W.shape[1]).copy())
+        self.inputs.append(layer.as_samples(x, n_batch_axes, link.W.shape[1]).copy())
 
 
 def _clone(

@@ -1,0 +1,1 @@
+"""From a trained dense model to a shared one, and back."""
