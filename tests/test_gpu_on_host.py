@@ -1,0 +1,161 @@
+"""compute/gpu.py and its kernels behind the real function, on host_gpu. Needs g++ 12 or later."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import chainer
+import host_gpu
+import numpy as np
+import pytest
+from reference import assert_close, make_pattern, randn
+from test_function import LAYOUTS, check_against_formula
+
+from chainer_sharedlinear import shared_linear
+from chainer_sharedlinear.compute import product
+from chainer_sharedlinear.pattern import TILE, as_pattern
+
+DEVICE = SimpleNamespace(send=host_gpu.send, xp=np)
+has_compiler = "echo '_Float16 x;' | g++ -xc++ -fsyntax-only -"
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("REQUIRE_COMPILER")
+    and subprocess.run(has_compiler, shell=True, capture_output=True).returncode != 0,
+    reason="needs g++ 12 or later",
+)
+
+
+def load():
+    """A private copy of the module, so that a real GPU's tests never meet the stand-in."""
+    spec = importlib.util.find_spec("chainer_sharedlinear.compute.gpu")
+    module = importlib.util.module_from_spec(spec)
+    with mock.patch.dict(sys.modules, {"cupy": host_gpu.cupy, "cupy.cuda": host_gpu.cupy.cuda}):
+        spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    module = load()
+    monkeypatch.setattr(product, "_gpu", lambda: module)
+    monkeypatch.setattr(product, "cuda", SimpleNamespace(ndarray=host_gpu.Array))
+    host_gpu.calls.clear()
+    return module
+
+
+@pytest.fixture(params=["fold x", "tile W"])
+def order(request, gpu):
+    gpu.folding_is_cheaper = lambda *args: request.param == "fold x"
+
+
+def misaligned(a):
+    return host_gpu.send(np.r_[a.dtype.type(0), a.ravel()])[1:].reshape(a.shape)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    "batch, k, out_size, n",
+    [(0, 4, 5, 3), (1, 1, 1, 1), (1, 8, 8, 2), (9, 16, 24, 4), (6, 1, 2, 33), (301, 24, 3, 17)],
+)
+def test_values_and_gradients(order, kind, dtype, batch, k, out_size, n):
+    x, W, b = (randn(*shape, dtype=dtype) for shape in ((batch, k * n), (out_size, k), (out_size,)))
+    pattern = make_pattern(kind, k * n, n)
+    check_against_formula(DEVICE, x, W, b, pattern)
+    check_against_formula(DEVICE, x, W, b, pattern, layout=misaligned)
+    check_against_formula(DEVICE, x, W, None, pattern)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtypes", ["ff", "ef", "de"])
+def test_layouts_and_mixed_dtypes(order, kind, layout, dtypes):
+    x, W, b = randn(2, 3, 24, dtype=dtypes[0]), randn(5, 8, dtype=dtypes[1]), randn(5)
+    pattern = make_pattern(kind, 24, 3)
+    check_against_formula(DEVICE, x, W, b.astype(x.dtype), pattern, 2, LAYOUTS[layout])
+
+
+def test_every_kernel_instance_is_reached(gpu):
+    for dtype in "efd":
+        for k in (3, 8):
+            check_against_formula(
+                DEVICE, randn(5, 2 * k, dtype=dtype), randn(4, k, dtype=dtype), None, "tile"
+            )
+    assert set(host_gpu.calls) >= {*gpu.FOLDS.values(), *gpu.TILES.values()}
+
+
+@pytest.mark.parametrize("n", [3, 20])
+def test_float16_sums_do_not_overflow(order, kind, n):
+    x, W = np.full((2, 2 * n), 60000, "e"), np.full((3, 2), 1 / 1024, "e")
+    y = shared_linear(host_gpu.send(x), host_gpu.send(W), pattern=make_pattern(kind, 2 * n, n))
+    assert_close(y, np.full((2, 3), 2 * n * 60000 / 1024))
+
+
+def test_a_step_is_seven_launches_with_no_upload_or_wait(gpu, kind):
+    inputs = [chainer.Variable(host_gpu.send(a)) for a in (randn(4, 12), randn(5, 4), randn(5))]
+    for _ in range(2):
+        host_gpu.calls.clear()
+        y = shared_linear(*inputs, pattern=make_pattern(kind, 12, 3))
+        chainer.grad([y], inputs, [chainer.Variable(host_gpu.send(randn(4, 5)))])
+    assert [call[:4] for call in host_gpu.calls] == [
+        *("fold", "tile", "gemm"),
+        *("gemm", "gemm", "tile", "gemm"),
+    ]
+
+
+def test_inference_skips_the_node_only_on_the_current_gpu(gpu, monkeypatch):
+    x, W = host_gpu.send(randn(4, 12)), host_gpu.send(randn(5, 4))
+    apply = mock.Mock(return_value=["from the node"])
+    monkeypatch.setattr(chainer.FunctionNode, "apply", apply)
+    with chainer.no_backprop_mode():
+        assert_close(shared_linear(x, W), x @ np.tile(W, 3).T)
+        x.gpu = W.gpu = 1
+        assert shared_linear(x, W) == "from the node"
+
+
+@pytest.mark.parametrize("backprop", [True, False])
+@pytest.mark.parametrize("stray", range(3))
+def test_arrays_on_two_gpus_reach_no_kernel(gpu, stray, backprop):
+    arrays = [host_gpu.send(a) for a in (randn(4, 12), randn(5, 4), randn(5))]
+    arrays[stray].gpu = 1
+    with chainer.using_config("enable_backprop", backprop):  # noqa: SIM117 (Python 3.8)
+        with pytest.raises(TypeError, match=r"one GPU, but they are on GPUs \[.*1"):
+            shared_linear(*arrays)
+    assert not host_gpu.calls
+
+
+def test_tiling_W_uses_cupy_tile(gpu):
+    gpu.folding_is_cheaper = lambda *args: False
+    shared_linear(host_gpu.send(randn(4, 12)), host_gpu.send(randn(5, 4)))
+    assert host_gpu.calls == ["cupy.tile", "gemm 68"]
+
+
+@pytest.mark.parametrize(
+    "pattern, batch, out_size, n, itemsize, folds",
+    [
+        (TILE, 65536, 1, 2, 4, False),
+        (as_pattern([0, 0]), 65536, 8, 2, 2, False),
+        (TILE, 65536, 8, 8, 4, True),
+        (TILE, 100, 1, 2, 4, True),
+        (TILE, 8192, 8192, 2, 2, True),
+    ],
+)
+def test_the_order_rule(gpu, pattern, batch, out_size, n, itemsize, folds):
+    assert gpu.folding_is_cheaper(pattern, batch, 4096, out_size, n, itemsize, True) == folds
+
+
+@pytest.mark.parametrize("setting, call", [("0", "gemm 68"), ("1", "gemm 77")])
+def test_tf32_follows_cupys_switch(monkeypatch, setting, call):
+    monkeypatch.setenv("CUPY_TF32", setting)
+    a = host_gpu.send(randn(2, 2))
+    load().matmul(a, a)
+    assert host_gpu.calls[-1] == call
+
+
+def test_the_cpu_never_imports_the_gpu_module():
+    code = """
+import sys, numpy, chainer_sharedlinear
+chainer_sharedlinear.SharedLinear(4, 2, n_shares=2)(numpy.ones((1, 4), "f"))
+assert "chainer_sharedlinear.compute.gpu" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
