@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Case(NamedTuple):
             return np.random.default_rng(0).permutation(j % self.k)
         return j % self.k if self.pattern == "tile" else j // self.n
 
-    def arrays(self) -> list[np.ndarray]:
+    def arrays(self, xp: Any = np) -> list[Any]:
         """x, W, b and the gradient of y."""
         first = math.gcd(self.batch, 4)
         batch = (self.batch,) if self.ndim == 2 else (first, self.batch // first)
@@ -42,13 +42,14 @@ class Case(NamedTuple):
             (self.out_size,),
             (*batch, self.out_size),
         ]
-        rng = np.random.default_rng(0)
+        rng = xp.random.default_rng(0)
         return [(rng.random(shape, np.float32) - 0.5).astype(self.dtype) for shape in shapes]
 
 
 MLP = Case(100, 1000, 900, 10)
 MEMORY = Case(64, 25088, 4096, 49)
-GPU_LARGE = Case(8192, 8192, 8192, 8)
+WIDE = Case(1024, 16384, 128, 8)
+CUBE = Case(8192, 8192, 8192, 8)
 SWEEP = [Case(256, 2048, 1024, 2**i) for i in range(8)]
 NAMED = [
     MLP,
@@ -65,17 +66,28 @@ NAMED = [
     Case(8192, 1024, 1024, 128),
     Case(1024, 4096, 4096, 8),
     Case(2048, 2048, 2048, 2),
+    WIDE,
     MEMORY,
     MEMORY._replace(batch=256),
 ]
+NAMED_ON_GPU = [
+    MLP,
+    MLP._replace(dtype="float16"),
+    CUBE,
+    CUBE._replace(dtype="float16"),
+    Case(16384, 16384, 256, 16),
+    Case(65536, 4096, 1, 2),
+]
 
 
-def draw(seed: int) -> Iterator[Case]:
+def draw(seed: int, on_gpu: bool = False) -> Iterator[Case]:
     """Log-uniform random cases, small enough that the dense layer can be timed too."""
     rng = np.random.default_rng(seed)
+    least, most = (1, 64, 1, 1), (8192, 25088, 4096, 128)
+    if on_gpu:
+        least, most = (64, 512, 1, 2), (65536, 32768, 16384, 128)
     while True:
-        low, high = np.log([(1, 64, 1, 1), (8192, 25088, 4096, 128)])
-        batch, width, out_size, n = (round(v) for v in np.exp(rng.uniform(low, high)))
+        batch, width, out_size, n = (round(v) for v in np.exp(rng.uniform(*np.log([least, most]))))
         case = Case(
             batch,
             math.ceil(width / n) * n,
@@ -85,6 +97,8 @@ def draw(seed: int) -> Iterator[Case]:
             pattern=str(rng.choice(["tile", "repeat", "array"], p=[0.5, 0.25, 0.25])),
             ndim=int(rng.choice([2, 3], p=[0.75, 0.25])),
         )
-        limit = 2e7 if case.dtype == "float16" else 1e10  # NumPy has no BLAS for float16
-        if batch * width * out_size < limit and max(batch, out_size) * width < 3e7:
+        work, size = (6e11, 3e8) if on_gpu else (1e10, 3e7)
+        if case.dtype == "float16" and not on_gpu:
+            work = 2e7  # NumPy has no BLAS for it
+        if batch * width * out_size < work and max(batch, out_size) * width < size:
             yield case

@@ -28,9 +28,9 @@ class Contender:
         """Return y and the gradients of x, W and b."""
         raise NotImplementedError
 
-    def results(self) -> list[np.ndarray]:
-        """What ``step`` returns, on the host."""
-        return [chainer.get_device(-1).send(chainer.as_array(a)) for a in self.step()]
+    def results(self) -> list[Any]:
+        """What ``step`` returns, as arrays on the device."""
+        return [chainer.as_array(a) for a in self.step()]
 
     def synchronize(self) -> None:
         if self.device.xp is not np:
@@ -65,15 +65,25 @@ class InChainer(Contender):
         return [y, *grads]
 
 
-class Floor(Contender):
+class Call(Contender):
+    """Any one operation, timed as a step."""
+
+    def __init__(self, device: Device, run: Callable[[], object]) -> None:
+        self.device, self.run = device, run
+
+    def step(self) -> list[Any]:
+        return [self.run()]
+
+
+class Products(Contender):
     """The bare matrix products on an input that is already folded, with no bias."""
 
     def __init__(self, case: Case, device: Device) -> None:
-        x, W, _, gy = case.arrays()
+        x, W, _, gy = case.arrays(device.xp)
         x, gy = x.reshape(case.batch, -1)[:, : case.k], gy.reshape(case.batch, -1)
         dtype = np.promote_types(case.dtype, "float32") if device.xp is np else case.dtype
         self.device = device
-        self.x, self.W, self.gy = (device.send(np.array(a, dtype)) for a in (x, W, gy))
+        self.x, self.W, self.gy = (device.xp.array(a, dtype) for a in (x, W, gy))
 
     @staticmethod
     def product(a: Any, b: Any) -> Any:
@@ -84,6 +94,22 @@ class Floor(Contender):
 
     def step(self) -> list[Any]:
         return [self.infer(), self.product(self.gy, self.W), self.product(self.gy.T, self.x)]
+
+
+class Floor(Products):
+    """Those products, plus one read of ``x`` and one write of a new ``gx``, on one core."""
+
+    def __init__(self, case: Case, device: Device) -> None:
+        super().__init__(case, device)
+        whole = case.arrays()[0].view("u1")
+        self.whole = whole if case.n > 1 else whole.ravel()[:1]  # the products then do both
+
+    def infer(self) -> object:
+        self.whole.max()
+        return super().infer()
+
+    def step(self) -> list[Any]:
+        return [*super().step(), np.full_like(self.whole, 1)]
 
 
 def folder(case: Case, order: Any, sum: Callable[..., Any]) -> Callable[[Any], Any]:
@@ -102,15 +128,17 @@ def tile_order(case: Case) -> np.ndarray:
 
 
 def chainer_contenders(case: Case, device: Device) -> dict[str, Contender]:
-    x, W, b, gy = device.send(case.arrays())
+    x, W, b, gy = case.arrays(device.xp)
     x, W, b = map(chainer.Variable, (x, W, b))
     axes, columns = case.ndim - 1, device.send(case.columns())
     pattern: Any = case.columns() if case.pattern == "array" else case.pattern
     with chainer.using_config("dtype", case.dtype):
-        link = SharedLinear.from_params(W, b, n_shares=case.n, pattern=pattern)
-        dense = L.Linear.from_params(W.array[:, columns], b)
-    for layer in (link, dense):
-        layer.to_device(device).cleargrads()
+        link: Any = SharedLinear(case.out_size, n_shares=case.n, pattern=pattern)
+        dense = L.Linear(case.out_size)
+    for layer, weights in ((link, W.array), (dense, W.array.take(columns, axis=1))):
+        layer.to_device(device)
+        layer.W.array, layer.b.array = weights, b.array
+        layer.cleargrads()
 
     tile = {
         "tile": lambda: F.tile(W, (1, case.n)),

@@ -1,7 +1,8 @@
-"""Eager PyTorch doing the fold, in its own process: its threads and NumPy's fight for cores."""
+"""Eager PyTorch doing the fold."""
 
 from __future__ import annotations
 
+import importlib
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -16,14 +17,16 @@ PAUSE = 0.06  # seconds, until the other process's idle threads stop spinning
 
 
 class InPyTorch(Contender):
-    def __init__(self, case: Case, device: str) -> None:
+    def __init__(self, case: Case, device: Device) -> None:
         import torch
 
-        self.torch, self.on_gpu = torch, device != "cpu"
-        *self.leaves, self.gy = (torch.tensor(a, device=device) for a in case.arrays())
+        self.torch, self.device = torch, device
+        arrays = *case.arrays(device.xp), device.send(tile_order(case))
+        # Copied, so that they lie in memory as PyTorch's own allocator would have them.
+        *self.leaves, self.gy, order = (torch.from_dlpack(a).clone() for a in arrays)
         for leaf in self.leaves:
             leaf.requires_grad_()
-        self.fold = folder(case, torch.tensor(tile_order(case), device=device), torch.sum)
+        self.fold = folder(case, order, torch.sum)
 
     def infer(self) -> Any:
         x, W, b = self.leaves
@@ -38,28 +41,27 @@ class InPyTorch(Contender):
             leaf.grad = None
         return [y, *grads]
 
-    def results(self) -> list[np.ndarray]:
-        return [a.detach().cpu().numpy() for a in self.step()]
-
-    def synchronize(self) -> None:
-        if self.on_gpu:
-            self.torch.cuda.synchronize(self.gy.device)
+    def results(self) -> list[Any]:
+        return [self.device.xp.from_dlpack(a.detach()) for a in self.step()]
 
     def seconds(self, mode: str, calls: int) -> float:
         with self.torch.set_grad_enabled(mode == "step"):
             return super().seconds(mode, calls)
 
 
-class PyTorchProcess(Contender):
-    """Passes each call on to an ``InPyTorch`` in a worker process."""
+class PyTorch(Contender):
+    """On a CPU it gets a process of its own, since its threads and NumPy's fight for cores."""
 
     def __init__(self, device: Device) -> None:
-        self.target = "cpu" if device == chainer.get_device(-1) else f"cuda:{device.device.id}"
+        self.device = device
         self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self.version = self.pool.submit(_version, self.target).result()
+        self.version = self.pool.submit(_version, device.xp is not np).result()
 
-    def load(self, case: Case) -> PyTorchProcess:
-        self.pool.submit(_load, case, self.target).result()
+    def load(self, case: Case) -> Contender:
+        if self.device.xp is not np:
+            importlib.import_module("torch").cuda.empty_cache()
+            return InPyTorch(case, self.device)
+        self.pool.submit(_load, case).result()
         return self
 
     def results(self) -> list[np.ndarray]:
@@ -76,18 +78,18 @@ class PyTorchProcess(Contender):
 _peer: InPyTorch
 
 
-def _version(device: str) -> str | None:
+def _version(on_gpu: bool) -> str | None:
     """PyTorch's version, or None if it is missing or cannot use the device."""
     try:
         import torch
     except ImportError:
         return None
-    return str(torch.__version__) if device == "cpu" or torch.cuda.is_available() else None
+    return str(torch.__version__) if not on_gpu or torch.cuda.is_available() else None
 
 
-def _load(case: Case, device: str) -> None:
+def _load(case: Case) -> None:
     global _peer
-    _peer = InPyTorch(case, device)
+    _peer = InPyTorch(case, chainer.get_device(-1))
 
 
 def _results() -> list[np.ndarray]:

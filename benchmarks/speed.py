@@ -6,19 +6,26 @@ docs/performance.md explains the method.
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import os
 import platform
+import time
 import tracemalloc
 from pathlib import Path
 from statistics import median
+from typing import Iterable
 
 import chainer
 import numpy as np
 import speed_report as report
-from cases import GPU_LARGE, NAMED, SWEEP, Case, draw
-from contenders import Contender, Device, Floor, chainer_contenders
-from pytorch_peer import PyTorchProcess
+from cases import CUBE, NAMED, NAMED_ON_GPU, SWEEP, Case, draw
+from contenders import Call, Contender, Device, Floor, Products, chainer_contenders
+from markdown_table import print_header, print_row
+from pytorch_peer import PyTorch
+from targets import cpu_targets, gpu_targets, print_targets
+
+from chainer_sharedlinear.pattern import as_pattern
 
 ROUNDS = 7
 BURST = 0.01  # seconds that a contender runs in each round, or one call if that is longer
@@ -35,7 +42,7 @@ def check_agreement(case: Case, contenders: dict[str, Contender]) -> None:
             groups = results[2][:, case.columns().argsort()].reshape(-1, case.k, case.n)
             results[2] = groups.sum(2, dtype="float64")
         for label, got, want in zip(("y", "gx", "gW", "gb"), results, expected):
-            error = np.linalg.norm(got - want) / max(float(np.linalg.norm(want)), 1.0)
+            error = float(((got - want) ** 2).sum() / max(float((want**2).sum()), 1.0)) ** 0.5
             if not error < tolerance:
                 raise AssertionError(f"{case}: {name} is off by {error:.1e} in {label}")
 
@@ -69,18 +76,41 @@ def peak_bytes(contender: Contender, device: Device) -> int:
     return peak
 
 
-def measure(case: Case, device: Device, pytorch: PyTorchProcess) -> report.Result:
+def measure(case: Case, device: Device, pytorch: PyTorch) -> report.Result:
+    if device.xp is not np:
+        device.xp.get_default_memory_pool().free_all_blocks()
     contenders = chainer_contenders(case, device)
     if pytorch.version:
         contenders["PyTorch"] = pytorch.load(case)
     check_agreement(case, contenders)
-    contenders["floor"] = Floor(case, device)
+    contenders["products"] = Products(case, device)
+    if device.xp is np:
+        contenders["floor"] = Floor(case, device)
     memory = peak_bytes(contenders["link"], device) / peak_bytes(contenders["L.Linear"], device)
     seconds = {mode: interleave(contenders, mode) for mode in report.MODES}
     return report.Result(case, seconds, memory)
 
 
-def describe_machine(device: Device, pytorch: PyTorchProcess) -> str:
+def print_bandwidth(device: Device) -> None:
+    """The bytes that the GPU's fold and tile move in a second, over those of a plain copy."""
+    from chainer_sharedlinear.compute import gpu
+
+    print_header("Bandwidth against a copy", "batch, widths", "fold", "tile")
+    for dtype, kind in itertools.product(("float32", "float16"), ("tile", "repeat", "array")):
+        case = CUBE._replace(dtype=dtype, pattern=kind)
+        pattern, n = as_pattern(case.columns() if kind == "array" else kind), case.n
+        x = device.xp.ones((case.batch, case.in_size), dtype)
+        calls = {
+            "copy": x.copy,
+            "fold": functools.partial(gpu.fold, x, pattern, n),
+            "tile": functools.partial(gpu.tile, gpu.fold(x, pattern, n), pattern, n),
+        }
+        seconds = interleave({name: Call(device, f) for name, f in calls.items()}, "step")
+        at_best = seconds["copy"] * (1 + 1 / n) / 2
+        print_row(case, *(f"{at_best / seconds[name]:.0%}" for name in ("fold", "tile")))
+
+
+def describe_machine(device: Device, pytorch: PyTorch) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
@@ -99,24 +129,29 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="draws the grid's shapes")
     parser.add_argument("--shapes", type=int, default=80, help="how many shapes to draw")
     parser.add_argument("--plot", help="also plot the speed-up against n, to this file")
+    parser.add_argument("--seconds", type=float, default=np.inf, help="then draw no more shapes")
     args = parser.parse_args()
-    if args.shapes < 5:
-        parser.error("the summary needs at least 5 shapes")
+    deadline = time.monotonic() + args.seconds
     device = chainer.get_device(args.device)
     device.use()
-    pytorch = PyTorchProcess(device)
+    on_gpu, pytorch = device.xp is not np, PyTorch(device)
     print(describe_machine(device, pytorch))
 
-    def run(title: str, cases: list[Case]) -> list[report.Result]:
+    def run(title: str, cases: Iterable[Case]) -> list[report.Result]:
         return report.print_table(title, (measure(case, device, pytorch) for case in cases))
 
-    large = [] if device.xp is np else [GPU_LARGE, GPU_LARGE._replace(dtype="float16")]
-    named = run("Named shapes", NAMED + large)
-    grid = run(f"Grid, seed {args.seed}", list(itertools.islice(draw(args.seed), args.shapes)))
-    if args.plot:
-        report.plot(run("Sweep over n", SWEEP), args.plot)
-    report.print_summary(grid)
-    report.print_targets(report.gpu_targets(named) if large else report.cpu_targets(named, grid))
+    with pytorch.pool:
+        if on_gpu:
+            print_bandwidth(device)
+        named = run("Named shapes", NAMED_ON_GPU if on_gpu else NAMED)
+        drawn = itertools.islice(draw(args.seed, on_gpu), args.shapes)
+        in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, drawn)
+        grid = run(f"Grid, seed {args.seed}", in_time)
+        if args.plot:
+            report.plot(run("Sweep over n", SWEEP), args.plot)
+    if grid:
+        report.print_summary(grid)
+    print_targets((gpu_targets if on_gpu else cpu_targets)(named, grid))
 
 
 if __name__ == "__main__":

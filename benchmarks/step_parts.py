@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
-
 import chainer
 import numpy as np
-from cases import MEMORY, MLP, Case
-from contenders import Contender, Floor, InChainer, chainer_contenders
+from cases import MEMORY, MLP, WIDE, Case
+from contenders import Call, Contender, InChainer, Products, chainer_contenders
 from markdown_table import print_header, print_row
 from speed import interleave
 
+from chainer_sharedlinear.compute import cpu
 from chainer_sharedlinear.pattern import as_pattern
 
 CASES = [
@@ -18,17 +17,9 @@ CASES = [
     MLP,
     Case(1024, 4096, 4096, 8),
     MEMORY._replace(batch=256),
-    Case(1024, 16384, 128, 8),
+    WIDE,
 ]
 CPU = chainer.get_device(-1)
-
-
-class Part(Contender):
-    def __init__(self, run: Callable[[], object]) -> None:
-        self.device, self.run = CPU, run
-
-    def step(self) -> list[Any]:
-        return [self.run()]
 
 
 class Idle(chainer.FunctionNode):
@@ -49,14 +40,15 @@ class Idle(chainer.FunctionNode):
 def parts(case: Case) -> dict[str, Contender]:
     x, W, b, gy = case.arrays()
     pattern, ones = as_pattern(case.pattern), np.ones(case.batch, case.dtype)
-    folded, y = pattern.fold(np, x, case.n), gy.copy()
+    folded, y = cpu.fold(x, pattern, case.n), gy.copy()
     leaves = [chainer.Variable(a) for a in (x, W, b)]
     return {
         "whole step": chainer_contenders(case, CPU)["link"],
-        "bare products": Floor(case, CPU),
-        "fold x": Part(lambda: pattern.fold(np, x, case.n)),
-        "tile gx": Part(lambda: pattern.tile(np, folded, case.n)),
-        "bias": Part(lambda: (np.add(y, b, out=y), ones.dot(gy))),
+        "bare products": Products(case, CPU),
+        "fold x": Call(CPU, lambda: cpu.fold(x, pattern, case.n)),
+        "tile gx": Call(CPU, lambda: cpu.tile(folded, pattern, case.n)),
+        "its page faults": Call(CPU, lambda: np.empty_like(x).ravel()[::1024].fill(0)),
+        "bias": Call(CPU, lambda: (np.add(y, b, out=y), ones.dot(gy))),
         "an empty node": InChainer(CPU, lambda: Idle(gy).apply(leaves)[0], leaves, gy),
     }
 

@@ -1,0 +1,74 @@
+"""What the accuracy benchmarks share: full MNIST, the example's runs, and tables over seeds."""
+
+from __future__ import annotations
+
+import argparse
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, Iterable, Iterator
+
+import chainer
+import chainer.functions as F
+import chainer.links as L
+import numpy as np
+from markdown_table import print_header, print_row
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+import mnist_data
+import train_mnist
+
+MLP = train_mnist.MLP
+SEEDS = (0, 1, 2)
+Measurements = Iterator[tuple]  # of row, column and value
+
+
+class Runs:
+    """Reads the command line, and loads the data."""
+
+    def __init__(self, description: str | None) -> None:
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("--data", type=Path, help="full MNIST's folder (default: download it)")
+        parser.add_argument("--out", type=Path, default="result", help="keeps runs for reuse")
+        args = parser.parse_args()
+        self.folder, self.out = args.data or mnist_data.download(), args.out
+        self.train, self.test = mnist_data.load(self.folder)
+
+    def example(self, seed: int) -> Path:
+        """The output folder of ``train_mnist.py --compare``, which is run unless it exists."""
+        out = self.out / f"seed{seed}"
+        if not (out / "dense/model.npz").exists():
+            options = ["--data", self.folder, "--out", out, "--seed", str(seed), "--compare"]
+            command = [sys.executable, train_mnist.__file__, *options]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        return out
+
+
+def accuracy(model: Any, split: tuple) -> float:
+    with chainer.no_backprop_mode(), chainer.using_config("train", False):
+        return 100 * float(F.accuracy(model(split[0]), split[1]).array)
+
+
+def train(model: Any, split: tuple, epochs: int) -> Any:
+    """Adam on batches of 100, its rate falling from 0.003 to 0 in a line."""
+    classifier = L.Classifier(model)
+    optimizer = chainer.optimizers.Adam().setup(classifier)
+    for epoch in range(epochs):
+        optimizer.alpha = 0.003 * (1 - epoch / epochs)
+        for batch in np.random.permutation(len(split[0])).reshape(-1, 100):
+            optimizer.update(classifier, split[0][batch], split[1][batch])
+    return model
+
+
+def print_table(title: str, runs: Iterable[Measurements]) -> None:
+    """Each cell is the mean over the runs, and their range."""
+    table: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        for row, column, value in run:
+            table[row][column].append(value)
+    print_header(title, "", *next(iter(table.values())))
+    for row, cells in table.items():
+        print_row(
+            row, *(f"{np.mean(v):.2f} ({min(v):.2f} to {max(v):.2f})" for v in cells.values())
+        )
