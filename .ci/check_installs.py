@@ -1,7 +1,7 @@
 """Installs the last commit in fresh environments, as users would, and checks each result.
 
 By default on the oldest and newest supported Python on this machine. With --full, on every
-one, with its own pip and with the newest, and beside CuPy.
+one, with its own pip and with the newest.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -38,13 +39,15 @@ class Environment:
     """A fresh virtual environment. Its commands run outside the checkout."""
 
     def __init__(self, python: str, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.variables = folder, dict(os.environ)
         subprocess.run([python, "-m", "venv", folder], check=True)
 
     def run(self, program: str, *args: object, quiet: bool = False) -> str:
         """Return the output. Exit if the program fails, or warns when it should be ``quiet``."""
         command = [str(self.folder / "bin" / program), *map(str, args)]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        done = subprocess.run(
+            command, cwd=self.folder, env=self.variables, capture_output=True, text=True
+        )
         if done.returncode or (quiet and done.stderr):
             sys.exit(f"failed: {' '.join(command)}\n{done.stdout}\n{done.stderr}")
         return done.stdout
@@ -55,8 +58,8 @@ class Environment:
     def train(self, then: str = "") -> None:
         self.run("python", "-W", "always", "-c", TRAIN + then, quiet=True)
 
-    def test(self, source: Path) -> None:
-        print("   ", self.run("pytest", "-q", source / "tests").splitlines()[-1])
+    def test(self, tests: Path) -> None:
+        print("   ", self.run("pytest", "-q", tests).splitlines()[-1])
 
 
 @contextlib.contextmanager
@@ -69,7 +72,7 @@ def fresh(python: str, title: str) -> Iterator[Environment]:
 def find_pythons() -> dict[str, str]:
     pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
     found = {}
-    for version in (f"3.{minor}" for minor in range(8, 14)):
+    for version in (f"3.{minor}" for minor in range(8, 15)):
         candidates = [
             *pyenv.glob(f"versions/{version}.*/bin/python"),
             shutil.which(f"python{version}"),
@@ -111,7 +114,7 @@ def check_a_dependent_package(env: Environment) -> None:
     project = env.folder / "dependent"
     project.mkdir()
     (project / "pyproject.toml").write_text(
-        '[project]\nname = "dependent"\nversion = "1"\ndependencies = ["chainer>=7"]\n'
+        '[project]\nname = "dependent"\nversion = "1"\ndependencies = ["chainer==7.8.1"]\n'
     )
     env.install(project)
     env.run("python", "-m", "pip", "check")
@@ -124,17 +127,42 @@ def check_own_chainer(python: str, source: Path, wheel: Path) -> None:
         env.install("--no-build-isolation", "--no-cache-dir", "chainer==7.8.1")
         env.install(f"{wheel}[test]")
         env.run("python", "-c", NOT_BUNDLED)
-        env.test(source)
+        env.test(source / "tests")
         env.run("python", "-m", "pip", "uninstall", "--yes", NAME)
         env.run("python", "-c", NOT_BUNDLED)
 
 
-def check_cupy(python: str, wheel: Path) -> None:
-    with fresh(python, "CuPy, before and after its CUDA libraries") as env:
-        env.install(f"{wheel}[cuda13]")
-        env.train()
-        env.install("cupy-cuda13x[ctk]")
+def check_cupy(python: str, source: Path, wheel: Path) -> None:
+    with fresh(python, "The cuda13 extra with no driver, and the kernels under NVRTC") as env:
+        env.install(f"{wheel}[cuda13]", "pytest")
         env.train("assert chainer.backends.cuda.available")
+        env.variables["REQUIRE_CUPY"] = "1"
+        env.test(source / "tests/test_cupy.py")
+
+
+def check_offline_build(python: str, source: Path) -> None:
+    """By the commands in docs/install.md, as they stand there."""
+    manual = (source / "docs/install.md").read_text(encoding="utf-8")
+    fetch, build = re.findall(r"```sh\n(.*?)```", manual.split("## Offline")[1], re.DOTALL)[:2]
+    with fresh(python, "An offline build") as env:
+        clone = shutil.copytree(source, env.folder / "clone")
+        env.variables["PATH"] = f"{env.folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+        env.variables["PIP_QUIET"] = "1"
+        subprocess.run(["sh", "-ec", fetch], cwd=clone, env=env.variables, check=True)
+        subprocess.run(["sh", "-ec", build], cwd=clone, env=env.variables, check=True)
+        env.train()
+
+
+def check_a_stale_patch_fails(builder: Environment, source: Path) -> None:
+    print("A patch that does not apply", flush=True)
+    clone = shutil.copytree(source, builder.folder / "stale")
+    (clone / "patches/99-stale.patch").write_text(
+        "--- a/setup.py\n+++ b/setup.py\n@@ -1 +1 @@\n-a\n+b\n"
+    )
+    command = [builder.folder / "bin/python", "-m", "build", "--wheel", clone]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if not done.returncode or "99-stale.patch does not apply" not in done.stdout + done.stderr:
+        sys.exit(f"the build did not fail on it:\n{done.stdout}\n{done.stderr}")
 
 
 def main() -> None:
@@ -153,13 +181,14 @@ def main() -> None:
         for version in ends:
             with fresh(pythons[version], f"Python {version}: the tests, on the wheel") as env:
                 env.install(f"{wheel}[test]")
-                env.test(source)
+                env.test(source / "tests")
         if "3.8" in pythons:
             check_own_chainer(pythons["3.8"], source, wheel)
         for version in versions if full else ends:
             check_routes(version, pythons[version], source, full)
-        if full:
-            check_cupy(pythons[versions[-1]], wheel)
+        check_offline_build(pythons[versions[-1]], source)
+        check_a_stale_patch_fails(builder, source)
+        check_cupy(pythons[versions[-1]], source, wheel)
     print("Every install works.")
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import two_ranks
 from reference import assert_close
+from test_bundle import bundled
 from test_docs import ROOT, snippets
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
@@ -37,3 +38,35 @@ def test_the_documented_snippet_keeps_ranks_in_step():
     (code,) = [code for code in snippets(ROOT / "docs/other-tools.md") if "chainermn" in code]
     check = "a, b = comm.allgather(model.predictor.W.array); assert (a == b).all()"
     mpiexec("-c", f"{code}\n{check}")
+
+
+LOADS_ALONE = """
+import chainer, chainermn, numpy as np
+from chainer_sharedlinear import SharedLinear
+comm = chainermn.create_communicator("naive")
+source = SharedLinear(12, 5, n_shares=3, pattern=np.random.default_rng(0).permutation(12) // 3)
+link, x = SharedLinear(5, n_shares=3), np.arange(24, dtype="f").reshape(2, 12)
+if comm.rank == 0:
+    link.copyparams(source)
+"""
+
+
+@bundled
+def test_the_pattern_is_broadcast_with_the_weights():
+    then = """
+optimizer = chainermn.create_multi_node_optimizer(chainer.optimizers.SGD(), comm).setup(link)
+optimizer.update(lambda: chainer.functions.sum(link(x)))
+assert (link.pattern == source.pattern).all()
+assert np.array_equal(link(x).array, comm.allgather(source(x).array)[0])
+"""
+    mpiexec("-c", LOADS_ALONE + then)
+
+
+@bundled
+def test_every_rank_raises_if_one_has_no_weights_to_overwrite():
+    then = """
+import pytest
+with pytest.raises(ValueError, match="ranks hold different models"):
+    comm.bcast_data(link)
+"""
+    mpiexec("-c", LOADS_ALONE + then)

@@ -1,10 +1,16 @@
 """What a real CuPy and NVRTC can check with no GPU. .ci/check_installs.py runs these."""
 
+import ast
 import importlib
+import inspect
 import os
+import re
+from pathlib import Path
 
+import chainer
 import host_gpu
 import pytest
+from test_bundle import bundled
 
 cupy = (importlib.import_module if os.environ.get("REQUIRE_CUPY") else pytest.importorskip)("cupy")
 gpu = importlib.import_module("chainer_sharedlinear.compute.gpu")
@@ -20,7 +26,12 @@ def compile_for_gpu(source, architecture, names=()):
     program = nvrtc.createProgram(source, "kernels.cu", [], [])
     for name in names:
         nvrtc.addNameExpression(program, name)
-    options = [f"-arch=compute_{architecture}", "--std=c++17", *(f"-I{f}" for f in folders)]
+    options = [
+        f"-arch=compute_{architecture}",
+        "--std=c++17",
+        "-default-device",
+        *(f"-I{f}" for f in folders),
+    ]
     try:
         nvrtc.compileProgram(program, options)
     except nvrtc.NVRTCError:
@@ -45,3 +56,36 @@ def test_the_stand_in_has_only_cupys_names_and_numbers():
 
     compare(host_gpu.cupy, cupy)
     assert hasattr(cupy.cuda.MemoryPointer, "device_id") and hasattr(cupy.cuda.MemoryPointer, "ptr")
+
+
+@bundled
+@pytest.mark.parametrize(
+    "module, name",
+    [
+        ("functions.loss.negative_sampling", "negative_sampling_calculate_gw"),
+        ("links.loss.hierarchical_softmax", "binary_hierarchical_softmax_bwd"),
+        ("functions.array.resize_images", "resize_images_interpolate_grad_bilinear"),
+        ("functions.connection.embed_id", "embed_id_bwd"),
+    ],
+)
+def test_chainers_float16_kernels_compile(module, name):
+    """The kernel's text, inside a plainer version of what CuPy puts around it."""
+    tree = ast.parse(inspect.getsource(importlib.import_module(f"chainer.{module}")))
+    calls = (node.args for node in ast.walk(tree) if isinstance(node, ast.Call))
+    texts = ([getattr(arg, "value", None) for arg in args] for args in calls)
+    inputs, outputs, body, _ = next(text for text in texts if text[3:] == [name])
+    parameters = re.sub(r"raw (\w+)", r"CArray<\1, 2, true, true>", f"{inputs}, {outputs}")
+    headers = Path(cupy.__path__[0], "_core/include/cupy")
+    names = [f"{h}.cuh" for h in ("complex", "carray", "float16", "atomics")]
+    source = "".join(f"#include <cupy/{h}>\n" for h in names if (headers / h).exists())
+    source += "typedef float16 T; typedef int S; typedef int int32;\n"
+    source += f"__global__ void kernel(ptrdiff_t i, {parameters}) {{ {body}; }}"
+    assert ".entry " in compile_for_gpu(source, 90)
+
+
+@bundled
+def test_chainer_calls_no_scatter_add_of_cupys():
+    """Both forms are deprecated, in favour of add.at."""
+    sources = (path.read_text("utf-8") for path in Path(chainer.__path__[0]).rglob("*.py"))
+    assert not any(re.search(r"(cuda.cupyx|gx)\.scatter_add", text) for text in sources)
+    assert callable(cupy.add.at)
