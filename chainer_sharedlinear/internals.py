@@ -26,3 +26,13 @@ def copy_settings(source: chainer.Parameter, target: chainer.Parameter) -> None:
     if rule is not None:
         rule.t, rule._state, rule._fp32_param = 0, None, None
     target.update_rule = copy.deepcopy(rule)
+
+
+def copy_parameter(param: chainer.Parameter, memo: dict[int, object]) -> chainer.Parameter:
+    """A deep copy, without the gradient or the optimizer's history."""
+    if isinstance(param.initializer, chainer.Initializer):
+        memo[id(param.initializer)] = param.initializer  # it may hold a large constant
+    memo.update({id(param._grad): None, id(param.update_rule): None})
+    twin = copy.deepcopy(param, memo)
+    copy_settings(param, twin)
+    return twin

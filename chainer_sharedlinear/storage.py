@@ -40,6 +40,30 @@ def write_sharing(serializer: chainer.Serializer, n_shares: int, pattern: Patter
         serializer("pattern_kind", KINDS.index(str(pattern.spec)))
 
 
+def read_sharing(file: chainer.Deserializer, k: int | None = None) -> tuple[int, Pattern]:
+    """Return the ``n_shares`` and pattern that were saved with a ``W`` of ``k`` columns."""
+    # W means nothing without these keys, so `strict` and `ignore_names` do not apply to them.
+    file = copy.copy(file)
+    file.strict, file.ignore_names = False, []
+    n_shares, kind = file("n_shares", None), file("pattern_kind", None)
+    if n_shares is None and kind is None:
+        return 1, TILE  # an L.Linear
+    try:
+        if not _is_integer(n_shares) or n_shares < 1:
+            raise ValueError(f"n_shares is {n_shares}")
+        if not _is_integer(kind) or not 0 <= kind < len(KINDS):
+            raise ValueError(f"pattern_kind is {kind}")
+        spec = file("pattern", None) if KINDS[int(kind)] == "array" else KINDS[int(kind)]
+        if spec is None:
+            raise ValueError("its pattern is missing")
+        pattern = as_pattern(spec)
+        if k is not None:
+            pattern.check(k, int(n_shares))
+    except ValueError as error:
+        raise ValueError(f"the file is corrupt: {error}") from None
+    return int(n_shares), pattern
+
+
 def read(link: Link, file: chainer.Deserializer, whole: bool) -> chainer.Deserializer:
     """Check the link's part of a file, make the link ready for it, and return the checked part.
 
@@ -51,7 +75,7 @@ def read(link: Link, file: chainer.Deserializer, whole: bool) -> chainer.Deseria
     keys = _keys(file) if whole else set()
     held = {key: lenient(key, None) for key in (keys | _names(link) | {"b"}) - SHARING_KEYS}
     found = {key: value for key, value in held.items() if value is not None}
-    layout = _read_layout(lenient, found["W"]) if "W" in found else None
+    layout = _read_layout(file, found["W"]) if "W" in found else None
     ready = _rehearse(link, "file", layout, found)
     for name in sorted(_names(ready) - found.keys()):
         file(name, None)  # a strict file raises
@@ -149,24 +173,7 @@ def _read_layout(file: chainer.Deserializer, W: numpy.ndarray) -> Layout:
         raise ValueError(f"the file's W has shape {W.shape}, so it is not a linear layer's")
     if W.dtype.kind not in "fiu":
         raise ValueError(f"the file's W holds {W.dtype}, not real numbers")
-    file = copy.copy(file)
-    file.ignore_names = []  # W means nothing without these keys
-    n_shares, kind = file("n_shares", None), file("pattern_kind", None)
-    if n_shares is None and kind is None:
-        return Layout(W.shape, 1, TILE)  # an L.Linear
-    try:
-        if not _is_integer(n_shares) or n_shares < 1:
-            raise ValueError(f"n_shares is {n_shares}")
-        if not _is_integer(kind) or not 0 <= kind < len(KINDS):
-            raise ValueError(f"pattern_kind is {kind}")
-        spec = file("pattern", None) if KINDS[int(kind)] == "array" else KINDS[int(kind)]
-        if spec is None:
-            raise ValueError("its pattern is missing")
-        pattern = as_pattern(spec)
-        pattern.check(W.shape[1], int(n_shares))
-    except ValueError as error:
-        raise ValueError(f"the file is corrupt: {error}") from None
-    return Layout(W.shape, int(n_shares), pattern)
+    return Layout(W.shape, *read_sharing(file, W.shape[1]))
 
 
 def _keys(file: chainer.Deserializer) -> set[str]:

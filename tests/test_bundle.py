@@ -1,13 +1,19 @@
-"""The parts of Chainer that setup.py mends. .ci/check_installs.py covers installing it."""
+"""The names and imports that patches/ mends. .ci/check_installs.py covers installing it."""
 
 import subprocess
 import sys
+import warnings
+from importlib import metadata
 
 import chainer
 import chainer.functions as F
 import numpy as np
 import pytest
+from chainer import testing
+from packaging.requirements import Requirement
 from reference import assert_close
+
+from chainer_sharedlinear import load_shared
 
 bundled = pytest.mark.skipif(
     "_chainer_sharedlinear_bundle" not in chainer.__file__, reason="this Chainer is the user's own"
@@ -60,3 +66,67 @@ def test_caffe_models_open(tmp_path):
     model = CaffeFunction(str(tmp_path / "chainer_model.caffemodel"))
     (loaded,) = model.children()
     assert_close(loaded(x), dense(x))
+
+
+@bundled
+def test_the_version_is_labelled_and_still_meets_a_pin():
+    assert chainer.__version__ == metadata.version("chainer") == "7.8.1+sharedlinear"
+    assert Requirement("chainer==7.8.1").specifier.contains(chainer.__version__)
+
+
+@bundled
+@pytest.mark.parametrize(
+    "requirement, met", [("numpy>=1.10", True), ("numpy<1", False), ("no-such-thing", False)]
+)
+def test_with_requires(requirement, met):
+    for decorate, runs in ((testing.with_requires, met), (testing.without_requires, not met)):
+        assert getattr(decorate(requirement)(lambda: 0), "__unittest_skip__", False) != runs
+
+
+@bundled
+def test_categorical_log_prob():
+    p = np.array([[0.2, 0.8], [0.6, 0.4]], "f")
+    log_p = chainer.distributions.Categorical(p).log_prob(np.array([1, 0]))
+    assert_close(log_p, np.log([0.8, 0.6]))
+
+
+@bundled
+def test_float16_sparse_matmul():
+    a, b = np.array([[0, 2], [3, 0]], "e"), np.array([[1, 2], [3, 4]], "e")
+    y = F.sparse_matmul(chainer.utils.to_coo(a), b)
+    assert y.dtype == "e" and y.array.tolist() == [[6, 8], [3, 6]]
+
+
+@bundled
+def test_minus_one_pads_unsigned_arrays():
+    rows = [np.ones(1, "u1"), np.ones(2, "u1")]
+    assert F.pad_sequence(rows, padding=-1).array.tolist() == [[1, 255], [1, 1]]
+    assert chainer.dataset.concat_examples(rows, padding=-1).tolist() == [[1, 255], [1, 1]]
+
+
+@bundled
+def test_strings_in_hdf5(tmp_path):
+    source, target = chainer.Link(), chainer.Link()
+    source.add_persistent("text", "abç")
+    target.add_persistent("text", "")
+    chainer.serializers.save_hdf5(tmp_path / "m.h5", source)
+    chainer.serializers.load_hdf5(tmp_path / "m.h5", target)
+    assert target.text == "abç"
+    assert load_shared(tmp_path / "m.h5", target).text == "abç"
+
+
+@bundled
+def test_no_deprecated_calls():
+    def count(array):
+        array[...] = np.arange(array.size).reshape(array.shape) + array.ndim
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", DeprecationWarning)
+        warnings.filterwarnings("ignore", ".*use of fork")  # Python's own start method
+        padded = chainer.dataset.concat_examples([np.ones(1), np.ones(2)], padding=0)
+        assert padded.tolist() == [[1, 0], [1, 1]]
+        assert F.fix(np.array([-1.5, 1.5], "f")).array.tolist() == [-1, 1]
+        maxout = chainer.links.Maxout(1, 1, 2, count, count).linear
+        assert (maxout.W.array.tolist(), maxout.b.array.tolist()) == ([[3], [4]], [2, 3])
+        with chainer.iterators.MultiprocessIterator([1, 2], 2, shuffle=False, n_processes=1) as it:
+            assert next(it) == [1, 2]

@@ -1,5 +1,8 @@
 """Whole models, from dense to shared and back."""
 
+import functools
+import threading
+
 import chainer
 import chainer.functions as F
 import chainer.links as L
@@ -131,3 +134,133 @@ def test_an_untrained_model_is_refused_and_stays_lazy():
     with pytest.raises(ValueError, match=r"\['/0/W'\] are uninitialised"):
         share_weights(model, randn(9, 4), n_shares={"/1": 2})
     assert model[0].W.array is None
+
+
+def rectified(kind):
+    class Rectified(kind):
+        def __call__(self, x):
+            return F.relu(super().__call__(x))
+
+    return Rectified
+
+
+class Clipping(L.Linear):
+    def forward(self, x):
+        return F.clip(super().forward(x), -50.0, 50.0)
+
+
+class Dropping(chainer.LinkHook):
+    name = "Dropping"
+
+    def forward_postprocess(self, call):
+        call.out.array = F.dropout(call.out).array
+
+
+class Halving:
+    def __call__(self, x):
+        return self.forward(x) / 2
+
+
+class Mixed(L.Linear, Halving):
+    pass
+
+
+def with_attribute(name, value):
+    link = L.Linear(6, 4)
+    with link.init_scope():
+        setattr(link, name, value)
+    return link
+
+
+@pytest.mark.parametrize("n", [1, 2])
+@pytest.mark.parametrize(
+    "link, cause",
+    [
+        (rectified(L.Linear)(6, 4), r"Rectified.__call__"),
+        (Clipping(6, 4), "Clipping.forward"),
+        (L.Linear(6, 4).add_hook(Dropping()), "link hook Dropping"),
+        (Mixed(6, 4), "the __call__ that Mixed inherits"),
+        (with_attribute("forward", F.relu), "Linear.forward"),
+        (with_attribute("gain", chainer.Parameter(1, 4)), r"also holds \['gain'\]"),
+    ],
+)
+def test_a_link_that_may_be_more_than_its_weights_is_refused(link, cause, n):
+    with pytest.raises(ValueError, match=f"cannot convert /0: .*{cause}"):
+        share_weights(Sequential(link), randn(9, 6), {link: n})
+    with pytest.raises(ValueError, match=cause):
+        SharedLinear.from_linear(link, randn(9, 6), n_shares=n)
+
+
+def test_so_is_such_a_shared_link():
+    with pytest.raises(ValueError, match=r"cannot convert /0: Rectified.__call__"):
+        unshare_weights(Sequential(rectified(SharedLinear)(6, 4, n_shares=2)))
+
+
+def test_a_subclass_that_only_sets_defaults_is_converted():
+    class Narrow(L.Linear):
+        def __init__(self):
+            super().__init__(6, 2)
+
+    assert share_weights(Narrow(), randn(9, 6), {"/": 2}).W.shape == (2, 3)
+
+
+class Reader(chainer.Chain):
+    def __init__(self, then):
+        super().__init__(encode=L.Linear(12, 8))
+        self.then = then
+
+    def forward(self, x):
+        return self.then(self.encode, self.encode(x))
+
+
+@pytest.mark.parametrize(
+    "then, cause",
+    [
+        (lambda link, h: F.linear(h, link.W.T), "reads its W other than by calling it"),
+        (lambda link, h: h * link.W.array[:, 0], "reads its W"),
+        (lambda link, h: h * F.sum(link.W) if chainer.config.train else h, "reads its W"),
+        (lambda link, h: h * link.W[:, 11], "fails once it is shared"),
+        (lambda link, h: h + np.random.default_rng().random(), "differ from run to run"),
+    ],
+)
+def test_a_parent_that_reads_the_weights_is_refused(device, then, cause):
+    with pytest.raises(ValueError, match=f"cannot convert /encode: .*{cause}"):
+        share_weights(Reader(then).to_device(device), randn(100, 12), {"/encode": 3})
+
+
+def test_other_routes_to_the_weights_are_refused():
+    link = L.Linear(6, 6)
+    for route in (lambda h: F.linear(h, link.W), functools.partial(F.linear, W=link.W)):
+        with pytest.raises(ValueError, match=r"closure|fails once it is shared"):
+            share_weights(Sequential(link, route), randn(9, 6), {link: 2})
+
+
+def test_harmless_reads_and_dropout_are_accepted(device):
+    model = Reader(lambda link, h: F.cast(F.dropout(h), link.W.dtype) + link.b).to_device(device)
+    x = randn(100, 12)
+    np.random.seed(1)
+    assert share_weights(model, x, {model.encode: 3}).encode.n_shares == 3
+    assert np.random.rand() == np.random.RandomState(1).rand()
+
+
+def test_what_is_frozen_stays_frozen():
+    model = Sequential(L.Linear(6, 6), L.Linear(6, 4))
+    optimizer = chainer.optimizers.Adam().setup(model)
+    optimizer.update(lambda: F.sum(model(randn(3, 6))))
+    model[0].disable_update()
+    model[1].b.update_rule.enabled = False
+    small = share_weights(model, randn(9, 6), {model[0]: 2, model[1]: 2})
+    for result in (small, unshare_weights(small)):
+        assert [p.update_rule.enabled for p in result.params()] == [False, False, True, False]
+        assert all(p.update_rule.state is None for p in result.params())
+    assert model[1].W.update_rule.t == 1
+
+
+def test_what_cannot_be_copied_is_shared():
+    model = Sequential(L.Linear(6, 4))
+    with chainer.iterators.MultithreadIterator([1, 2], 1) as iterator:
+        next(iterator)
+        model.iterator, model.locks, model.log = iterator, [[], threading.Lock()], [1]
+        small = unshare_weights(share_weights(model, randn(9, 6), {"/0": 2}))
+    assert small.iterator is iterator and small.locks is model.locks
+    assert small.log == [1] and small.log is not model.log

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from chainer_sharedlinear import function, link
-from chainer_sharedlinear.convert import model
+from chainer_sharedlinear.convert import model, table
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,7 +27,7 @@ def test_snippets(page, tmp_path, monkeypatch):
             exec(compile(code, page.name, "exec"), names)
 
 
-@pytest.mark.parametrize("module", [function, link, model])
+@pytest.mark.parametrize("module", [function, link, model, table])
 def test_docstrings(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed

@@ -11,7 +11,7 @@ from chainer.utils.type_check import InvalidType
 from reference import assert_close, columns, dense_twin, host, make_link, make_pattern, randn, state
 
 from chainer_sharedlinear import SharedLinear
-from chainer_sharedlinear.convert import fit
+from chainer_sharedlinear.convert import fit, search
 from chainer_sharedlinear.convert.trades import Grouping
 
 
@@ -169,3 +169,81 @@ def test_a_harmless_hook_is_accepted():
     plain = SharedLinear.from_linear(dense, x, n_shares=2)
     dense.add_hook(link_hooks.TimerHook())
     assert state(SharedLinear.from_linear(dense, x, n_shares=2)) == state(plain)
+
+
+def test_the_fit_is_least_squares_with_fewer_samples_than_groups(kind):
+    dense, x = L.Linear(60, 5, nobias=True), correlated(8, 60)
+    pattern = make_pattern(kind, 60, 3)
+    link = SharedLinear.from_linear(dense, x, n_shares=3, pattern=pattern)
+    S, ridge = np.eye(20)[columns(pattern, 60, 3)], fit.Inputs(x, x.dtype, False).ridge
+    C = x.T @ x / 8 + np.diag(ridge)
+    assert_close(link.W, dense.W.array @ C @ S @ np.linalg.inv(S.T @ C @ S))
+
+
+def test_too_wide_a_search_is_refused_but_a_fit_is_not():
+    dense, x = L.Linear(100_000, 1), randn(2, 100_000)
+    with pytest.raises(ValueError, match="5,000,000,000, and the limit is 4,294,967,296"):
+        SharedLinear.from_linear(dense, x, n_shares=2)
+    link = SharedLinear.from_linear(dense, x, n_shares=2, pattern="tile")
+    assert np.allclose(link(x).array, dense(x).array, atol=0.02)
+
+
+def test_a_layer_too_wide_for_trades_still_beats_fixed_patterns(monkeypatch):
+    monkeypatch.setattr(search, "WORK", 0)
+    monkeypatch.setattr(search, "Grouping", None)
+    dense, x = L.Linear(400, 8), correlated(600, 400)
+    found, *fixed = (
+        error(SharedLinear.from_linear(dense, x[:100], n_shares=2, pattern=p), dense, x[100:])
+        for p in (None, "tile", "repeat")
+    )
+    assert found < 0.7 * min(fixed)
+
+
+def test_no_round_of_trades_makes_the_fit_worse(monkeypatch):
+    """Trades that are good alone can clash."""
+    kept, gains = [], Grouping.gains
+    monkeypatch.setattr(Grouping, "gains", lambda g, p: kept.append(g.explained) or gains(g, p))
+    SharedLinear.from_linear(L.Linear(120, 3), correlated(500, 120), n_shares=3)
+    assert kept == sorted(kept) and kept[-1] > kept[0]
+
+
+def test_the_search_looks_at_the_outputs_that_vary_most(monkeypatch):
+    """A few outputs read the inputs that vary, among many whose larger weights read still ones."""
+    monkeypatch.setattr(search, "RANK", 4)
+    x, W = randn(2000, 60), np.zeros((200, 60), "f")
+    x[:, 30:] *= 0.01
+    W[:4, :30], W[4:, 30:] = randn(4, 30), randn(196, 30)
+    monkeypatch.setattr(fit, "PRIOR_SAMPLES", 1)
+    kept = search.main_outputs(W, fit.Inputs(x, W.dtype, True))
+    assert (x @ kept).var(0).sum() > 0.9999 * (x @ W[:4].T).var(0).sum()
+
+
+def test_a_bias_makes_the_inputs_mean_irrelevant():
+    dense, x = L.Linear(40, 3), correlated(300, 40, "float64")
+    dense.W.array = dense.W.array.astype("d")
+    offset = 100 * randn(40, dtype="d")
+    links = [SharedLinear.from_linear(dense, a, n_shares=4) for a in (x, x + offset)]
+    np.testing.assert_array_equal(links[0].pattern, links[1].pattern)
+    assert_close(links[0].W, links[1].W, "float32")
+
+
+def test_one_input_on_a_huge_scale_does_not_drown_out_the_rest():
+    dense, x = L.Linear(60, 8), correlated(2000, 60)
+    dense.W.array[:, :3] = 0
+    wild = x.copy()
+    wild[:, :3] = 1e3 * randn(2000, 3)
+    errors = [
+        error(SharedLinear.from_linear(dense, a, n_shares=3, pattern="repeat"), dense, a)
+        for a in (x, wild)
+    ]
+    assert errors[1] < 1.5 * errors[0]
+
+
+def test_constant_inputs_count_as_dead_whatever_their_value():
+    with chainer.using_config("dtype", "d"):
+        dense = L.Linear(60, 8)
+    x, links = randn(30, 60, dtype="d"), []
+    for constant in (0, 0.1):  # the mean of 0.1s is not exactly 0.1
+        x[:, 10:] = constant
+        links.append(SharedLinear.from_linear(dense, x, n_shares=3, pattern="tile"))
+    assert_close(links[0].W, links[1].W)

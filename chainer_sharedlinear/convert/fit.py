@@ -7,7 +7,7 @@ weights are ``W C S (S' C S)^-1``. ``C`` can be huge, so it is never formed.
 
 from __future__ import annotations
 
-from typing import Iterator
+import functools
 
 import numpy
 
@@ -15,7 +15,12 @@ from ..compute.cpu import fold, tile
 from ..pattern import Pattern
 
 PRIOR_SAMPLES = 50
-BLOCK = 2**23  # elements of a float64 temporary
+BLOCK = 2**23  # elements of a temporary
+
+
+def most_rows(width: int) -> int:
+    """How many samples a fit uses. This bounds its memory, since it solves no larger a system."""
+    return min(8192, max(256, 2**26 // width))
 
 
 class Inputs:
@@ -23,44 +28,66 @@ class Inputs:
 
     The ridge stands for ``PRIOR_SAMPLES`` more samples in which every input varies on its own.
     So where the real samples are silent (few of them, or dead inputs), the fit stays close to
-    the dense weights.
+    the dense weights. A bias can absorb the mean, so with one the samples are ``centered``.
     """
 
-    def __init__(self, x: numpy.ndarray, centered: bool) -> None:
-        self.x = x
-        self.mean = x.mean(0, dtype=numpy.float64) if centered else numpy.zeros(x.shape[1])
-        self.variance = numpy.sum([numpy.square(X).sum(0) for X in self.blocks()], axis=0)
+    def __init__(self, x: numpy.ndarray, dtype: numpy.dtype, centered: bool) -> None:
+        count, width = x.shape
+        if count > most_rows(width):
+            x = x[numpy.random.default_rng(0).choice(count, most_rows(width), replace=False)]
+        X: numpy.ndarray = x.astype("d" if dtype.itemsize > 4 else "f", order="C")
+        self.X = X
+        self.mean = X.mean(0, numpy.float64) if centered else numpy.zeros(width)
+        X -= self.mean
+        X /= len(X) ** 0.5
+        self.variance = numpy.einsum("ij,ij->j", X, X, dtype=numpy.float64)
         # A constant input's variance is not zero, but the square of its mean's rounding error.
         live = self.variance[self.variance > 1e-24 * self.mean**2]
         # The median, so that one input on a huge scale does not drown out the rest.
         typical = numpy.median(live) if len(live) else 1.0
-        self.ridge = PRIOR_SAMPLES / len(x) * (self.variance + typical) / 2
+        self.ridge = PRIOR_SAMPLES / len(X) * (self.variance + typical) / 2
 
-    def blocks(self) -> Iterator[numpy.ndarray]:
-        """``X``, a few rows at a time."""
-        for rows in row_slices(self.x):
-            yield (self.x[rows] - self.mean) / len(self.x) ** 0.5
+    @functools.cached_property
+    def compact(self) -> tuple[numpy.ndarray, numpy.ndarray]:
+        """``X'`` and a ridge that give the same ``C``, in float64, from the fewest samples."""
+        X = self.X.T.astype(numpy.float64, order="C")
+        if X.shape[1] <= len(X):
+            return X, self.ridge
+        half = self.ridge / 2  # moved into the root, which exists only with it
+        return numpy.linalg.cholesky(X @ X.T + numpy.diag(half)), half
 
 
 def fit_weights(
     W: numpy.ndarray, inputs: Inputs, pattern: Pattern, n: int
 ) -> tuple[numpy.ndarray, numpy.ndarray]:
-    """Return the best shared weights, and what to add to the bias, in float64."""
-    width = W.shape[1]
-    columns = pattern.columns(width // n, n)
-    SC = numpy.zeros((width // n, width))
-    SC[columns, numpy.arange(width)] = inputs.ridge
-    for X in inputs.blocks():
-        SC += fold(X, pattern, n).T @ X
-    projection = numpy.linalg.solve(fold(SC, pattern, n), SC)
-
-    # Start from one member of each group, and fit only what that misses. The result is the
-    # same, except that weights which are shared already come back bit for bit.
-    shared = W.take(numpy.unique(columns, return_index=True)[1], axis=1).astype(numpy.float64)
+    """Return the best shared weights, and what to add to the bias."""
+    X, k = inputs.X, W.shape[1] // n
+    columns = pattern.columns(k, n)
+    group_ridge = numpy.bincount(columns, inputs.ridge)
+    regression = _regression(fold(X, pattern, n).astype(numpy.float64), group_ridge).astype(X.dtype)
+    share = (inputs.ridge / group_ridge[columns]).astype(X.dtype)
+    one_member = numpy.unique(columns, return_index=True)[1]
+    shared, shift = numpy.empty((len(W), k), W.dtype), numpy.empty(len(W))
     for rows in row_slices(W):
-        shared[rows] += (W[rows] - tile(shared[rows], pattern, n)) @ projection.T
-    shift = [(W[r] - tile(shared[r], pattern, n)) @ inputs.mean for r in row_slices(W)]
-    return shared.astype(W.dtype), numpy.concatenate(shift)
+        # Each step fits what the one before it missed: one member of each group, the group's
+        # mean under the ridge, the samples. So weights that are shared already come back exactly.
+        dense = W[rows].astype(X.dtype, order="C")
+        V = dense.take(one_member, axis=1)
+        V += fold((dense - tile(V, pattern, n)) * share, pattern, n)
+        V += numpy.linalg.multi_dot((dense - tile(V, pattern, n), X.T, regression))
+        shared[rows], shift[rows] = V, (dense - tile(V, pattern, n)) @ inputs.mean
+    return shared, shift
+
+
+def _regression(Z: numpy.ndarray, ridge: numpy.ndarray) -> numpy.ndarray:
+    """``Z (Z' Z + diag(ridge))^-1``, through the smaller of its two forms. Overwrites ``Z``."""
+    root = ridge**0.5
+    Z /= root
+    short = Z if len(Z) < Z.shape[1] else Z.T
+    gram = short @ short.T
+    gram[numpy.diag_indices_from(gram)] += 1
+    solved = numpy.linalg.solve(gram, short)
+    return (solved if short is Z else solved.T) / root
 
 
 def row_slices(a: numpy.ndarray) -> list[slice]:

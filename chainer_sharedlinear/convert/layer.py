@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -16,10 +17,10 @@ from ..checks import Array, check_count, check_unmasked, count_columns, split_sh
 from ..compute import cpu
 from ..link import SharedLinear
 from ..pattern import TILE, Pattern, PatternSpec, as_pattern, simplest
+from ..trial import HOST
 from .fit import Inputs, fit_weights
-from .search import check_searchable, find_pattern
+from .search import ROUNDS, check_allowed, find_pattern, main_outputs
 
-HOST = chainer.backend.CpuDevice()
 CALLS = ("__call__", "forward")
 
 
@@ -39,8 +40,8 @@ def from_linear(
     pattern = TILE if spec is None else as_pattern(spec)
     pattern.check(k, n)
     if spec is None:
-        check_searchable(width, n)
-    samples = as_samples(x, n_batch_axes, width)
+        check_allowed(width, n)
+    samples = as_rows(width, x, n_batch_axes)
     if not len(samples):
         raise ValueError(f"x of shape {x.shape} holds no samples")
     fitter = Fitter(linear, samples)
@@ -65,10 +66,14 @@ class Fitter:
             bad = array.size - numpy.count_nonzero(numpy.isfinite(array))
             if bad:
                 raise ValueError(f"{name} hold {bad} NaN or infinite values, of {array.size}")
-        self.inputs = Inputs(samples, centered=self.b is not None)  # a bias can absorb the mean
+        self.inputs = Inputs(samples, self.W.dtype, centered=self.b is not None)
 
-    def search(self, n: int) -> Pattern:
-        return TILE if n == 1 else simplest(find_pattern(self.W, self.inputs, n), n)
+    @functools.cached_property
+    def _weights(self) -> numpy.ndarray:
+        return main_outputs(self.W, self.inputs)
+
+    def search(self, n: int, rounds: int = ROUNDS) -> Pattern:
+        return TILE if n == 1 else simplest(find_pattern(self._weights, self.inputs, n, rounds), n)
 
     def fit(self, n: int, pattern: Pattern, cls: type[SharedLinear] = SharedLinear) -> SharedLinear:
         W, b = self.W, self.b
@@ -135,7 +140,7 @@ def initial_values(
     return b is None, Constant(W, W.dtype), None if b is None else Constant(b.copy(), b.dtype)
 
 
-def as_samples(x: chainer.Variable | Array, n_batch_axes: int, in_size: int) -> numpy.ndarray:
+def as_rows(in_size: int, x: chainer.Variable | Array, n_batch_axes: int = 1) -> numpy.ndarray:
     """A layer's input as a host array with one row for each sample."""
     batch_shape, width = split_shape(x.shape, n_batch_axes)
     if width != in_size:

@@ -11,35 +11,36 @@ import numpy
 from .fit import Inputs, row_slices
 from .trades import Grouping
 
-MOST_PAIRS = 2**32
+MOST_PAIRS = 2**32  # of a group and an input, all of which the first grouping compares
 RANK = 256  # directions of the output that the search looks at
-SAMPLES = 4096  # samples that it looks at
-CANDIDATES = 512  # inputs whose trades are weighed in one round
+CANDIDATES = 500  # inputs weighed in one round; not 512, whose transposes thrash the cache
 ROUNDS = 400  # at most
 PATIENCE = 5  # rounds in a row without a good trade, after which the search ends
 WORK = 5e11  # multiply-adds after which a large layer stops early
 
 
-def check_searchable(width: int, n: int) -> None:
-    """Grouping compares every group's first member with every input."""
-    if n > 1 and width * width // n > MOST_PAIRS:
+def allows(width: int, n: int) -> bool:
+    return n == 1 or width * (width // n) <= MOST_PAIRS
+
+
+def check_allowed(width: int, n: int) -> None:
+    if not allows(width, n):
         raise ValueError(
             f"in_size {width} is too wide for a pattern search at n_shares {n}: in_size squared "
-            f"over n_shares is {width * width // n:,}, and the limit is {MOST_PAIRS:,}"
+            f"over n_shares is {width * (width // n):,}, and the limit is {MOST_PAIRS:,}"
         )
 
 
-def find_pattern(W: numpy.ndarray, inputs: Inputs, n: int) -> numpy.ndarray:
-    """Return each input's column. The same arguments always give the same result."""
-    rng = numpy.random.default_rng(0)
-    rows = rng.permutation(len(inputs.x))[:SAMPLES]
-    X = numpy.subtract(inputs.x[rows].T, inputs.mean[:, None], order="C")  # a row per input
-    X /= len(rows) ** 0.5
-    weights = _main_outputs(W, X, inputs.ridge, rng)
+def find_pattern(weights: numpy.ndarray, inputs: Inputs, n: int, rounds: int) -> numpy.ndarray:
+    """Return each input's column, given ``main_outputs``. It is the same every time."""
+    samples, width = inputs.X.shape
+    k = width // n
     groups = _group_similar(weights, inputs.variance + inputs.ridge, n)
-    groups = _improve(groups, X, inputs.ridge, weights, rng)
+    affordable = int(WORK / ((k + CANDIDATES) ** 2 * (min(samples, width) + k + RANK)))
+    if k > 1 and affordable * CANDIDATES >= width:  # fewer rounds would not reach most inputs
+        groups = _improve(groups, inputs, weights, min(rounds, affordable))
     # Numbered by first member, a layer that was tiled or repeated gets its own pattern back.
-    columns = numpy.empty(W.shape[1], numpy.intp)
+    columns = numpy.empty(width, numpy.intp)
     columns[groups[groups.min(axis=1).argsort()]] = numpy.arange(len(groups))[:, None]
     return columns
 
@@ -49,16 +50,14 @@ def _covariance_times(a: numpy.ndarray, X: numpy.ndarray, ridge: numpy.ndarray) 
     return X @ (X.T @ a) + ridge[:, None] * a
 
 
-def _main_outputs(
-    W: numpy.ndarray, X: numpy.ndarray, ridge: numpy.ndarray, rng: numpy.random.Generator
-) -> numpy.ndarray:
+def main_outputs(W: numpy.ndarray, inputs: Inputs) -> numpy.ndarray:
     """``W.T``, projected on the ``RANK`` directions in which the output varies most."""
     if len(W) <= RANK:
         return W.T.astype(numpy.float64, order="C")
-    slices = row_slices(W)
-    weights = rng.standard_normal((W.shape[1], RANK))
+    slices, X = row_slices(W), inputs.X.T
+    weights = numpy.random.default_rng(0).standard_normal((W.shape[1], RANK))
     for _ in range(2):  # power iteration on W C W'
-        spread = _covariance_times(weights, X, ridge)
+        spread = _covariance_times(weights.astype(X.dtype), X, inputs.ridge)
         basis, _ = numpy.linalg.qr(numpy.concatenate([W[rows] @ spread for rows in slices]))
         weights = numpy.zeros_like(weights)
         for rows in slices:
@@ -87,19 +86,17 @@ def _group_similar(weights: numpy.ndarray, variance: numpy.ndarray, n: int) -> n
 
 def _improve(
     groups: numpy.ndarray,
-    X: numpy.ndarray,
-    ridge: numpy.ndarray,
+    inputs: Inputs,
     weights: numpy.ndarray,
-    rng: numpy.random.Generator,
+    rounds: int,
 ) -> numpy.ndarray:
     """In each round, weigh all trades among some inputs, and make the best ones."""
-    (k, n), (width, samples) = groups.shape, X.shape
+    (X, ridge), n, width = inputs.compact, groups.shape[1], groups.size
     T = _covariance_times(weights, X, ridge)
     noise = 1e-9 * float(numpy.vdot(T, weights))
     best = Grouping(groups, X, ridge, T, Z=numpy.array([X[members].sum(0) for members in groups]))
-    round_cost = (k + CANDIDATES) ** 2 * (samples + k + RANK)
-    idle = 0
-    for _ in range(min(ROUNDS, int(WORK / round_cost))):
+    rng, idle = numpy.random.default_rng(0), 0
+    for _ in range(rounds):
         places = rng.permutation(width)[:CANDIDATES]
         pairs = _disjoint_pairs(best.gains(places), places // n, noise)
         idle = 0 if pairs else idle + 1
