@@ -7,6 +7,7 @@ import math
 import struct
 import zlib
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -19,6 +20,7 @@ SHA256 = {  # of the .gz files
     "t10k-images-idx3-ubyte": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
     "t10k-labels-idx1-ubyte": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
 }
+MOST_BYTES = 2**28  # in one file, unpacked: about 340,000 images
 
 Split = tuple  # float32 images of shape (count, 784), from 0 to 1, and int32 labels
 
@@ -67,33 +69,44 @@ def find(folder: Path, stem: str, ndim: int) -> Path:
 
 def read_idx(path: Path, ndim: int) -> np.ndarray:
     try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):  # not by name: browsers unpack a file and keep its .gz
-            data = gzip.decompress(data)
+        with path.open("rb") as file:
+            # Not by name: browsers unpack a file and keep its .gz.
+            zipped = file.peek(2).startswith(b"\x1f\x8b")
+            stream = gzip.GzipFile(fileobj=file) if zipped else file
+            shape = read_header(stream, path, ndim)
+            data = stream.read(math.prod(shape) + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"{path} is cut short or unreadable: {error}") from None
-    header = 4 + 4 * ndim
-    if len(data) < header:
-        raise DataError(f"{path} is cut short: it has only {len(data)} bytes")
-    magic, *shape = struct.unpack_from(f">{1 + ndim}I", data)
+    found, size = (4 + 4 * ndim + count for count in (len(data), math.prod(shape)))
+    if found < size:
+        raise DataError(f"{path} is cut short: it has {found} bytes, and its header says {size}")
+    if found > size:
+        raise DataError(f"{path} is too long: it goes on past the {size} bytes in its header")
+    return np.frombuffer(data, np.uint8).reshape(shape)
+
+
+def read_header(stream: IO[bytes] | gzip.GzipFile, path: Path, ndim: int) -> list[int]:
+    header = stream.read(4 + 4 * ndim)
+    if len(header) < 4 + 4 * ndim:
+        raise DataError(f"{path} is cut short: it has only {len(header)} bytes")
+    magic, *shape = struct.unpack(f">{1 + ndim}I", header)
     if magic != 0x800 + ndim:
         kinds = {0x801: "labels", 0x803: "images"}
         found = kinds.get(magic, "no IDX data")
         raise DataError(f"{path} should hold {kinds[0x800 + ndim]}, but it holds {found}")
-    size = header + math.prod(shape)
-    if len(data) != size:
-        cause = "is cut short" if len(data) < size else "is too long"
-        raise DataError(f"{path} {cause}: it has {len(data)} bytes, and its header says {size}")
-    return np.frombuffer(data, np.uint8, offset=header).reshape(shape)
+    if math.prod(shape) > MOST_BYTES:
+        raise DataError(
+            f"{path} claims {math.prod(shape):,} bytes of data, and the limit is {MOST_BYTES:,}"
+        )
+    return shape
 
 
 def download() -> Path:
     """Fetch full MNIST into the user's cache, unless it is there, and return that folder."""
     try:
         import pooch
-        import tqdm  # noqa: F401 (pooch's progress bar)
-    except ImportError as error:
-        raise DataError(f"--download needs {error.name}: pip install pooch tqdm") from None
+    except ImportError:
+        raise DataError("--download needs pooch: pip install pooch") from None
     sums = {f"{name}.gz": sha256 for name, sha256 in SHA256.items()}
     cache = pooch.create(pooch.os_cache("chainer_sharedlinear") / "mnist", URL, registry=sums)
     pooch.get_logger().setLevel("WARNING")

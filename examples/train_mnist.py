@@ -6,6 +6,7 @@ from __future__ import annotations
 import argparse
 import signal
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 from typing import Callable
@@ -57,9 +58,11 @@ def main() -> None:
 
     folder = mnist_data.download() if args.download else args.data
     data = mnist_data.load(folder or mnist_data.SAMPLE)
-    trainer = make_trainer(shared, data, device, args.out, args)
+    trainers = {"shared": make_trainer(shared, data, device, args.out, args)}
+    if args.compare:
+        trainers["dense"] = make_trainer(dense, data, device, args.out / "dense", args)
     if args.resume:
-        resume(trainer, args.resume, args.epoch)
+        resume(trainers, args.resume, args.epoch)
 
     print(f"Device: {device}, batch size: {args.batchsize}, epochs: {args.epoch}")
     print(f"Data: {len(data[0][0]):,} training and {len(data[1][0]):,} test images")
@@ -67,20 +70,23 @@ def main() -> None:
         print("This is a sample of MNIST. For the full set, pass --download or --data DIR.")
     print(f"\n{shared}")
     print(f"Parameters: {shared.count_params():,} (dense MLP: {dense.count_params():,})\n")
-    run(trainer)
+    run(trainers["shared"], args)
     print(f"\nThe log, plots, snapshots and model.npz are in {args.out}")
 
     if args.compare:
         print("\nNow the dense MLP:\n")
-        dense_trainer = make_trainer(dense, data, device, args.out / "dense", args)
-        run(dense_trainer)
-        mnist_report.compare({"shared": trainer, "dense": dense_trainer}, args.out / "compare.png")
+        run(trainers["dense"], args)
+        mnist_report.compare(trainers, args.out / "compare.png")
 
 
 def make_trainer(
     mlp: MLP, data: tuple, device: chainer.backend.Device, out: Path, args: argparse.Namespace
 ) -> training.Trainer:
-    out.mkdir(parents=True, exist_ok=True)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        sys.exit(f"error: cannot write to {out}: {error.strerror}")
     model = L.Classifier(mlp).to_device(device)
     optimizer = chainer.optimizers.Adam().setup(model)
 
@@ -103,24 +109,41 @@ def make_trainer(
     trainer.extend(extensions.PrintReport([*columns, "elapsed_time"]))
     trainer.extend(extensions.ProgressBar(update_interval=20))
 
-    # Chainer writes these elsewhere and then moves them, so a kill leaves no partial file.
-    last = args.epoch
-    frequency = args.frequency if args.frequency > 0 else last
-    trainer.extend(extensions.snapshot_object(mlp, "model.npz"), trigger=(last, "epoch"))
-    trainer.extend(extensions.snapshot(), trigger=(frequency, "epoch"))
     return trainer
 
 
-def run(trainer: training.Trainer) -> None:
-    """Train. Ctrl-C lets the iteration finish, along with any snapshot that is being written."""
-    pressed: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, frame: pressed.append(number))
+def run(trainer: training.Trainer, args: argparse.Namespace) -> None:
+    """Train. The run ends with a snapshot, also on Ctrl-C, which lets the iteration finish."""
+    updater, pressed, stopping = trainer.updater, False, False
+
+    def on_ctrl_c(number: int, frame: object) -> None:
+        nonlocal pressed
+        pressed = True
+
+    def finished(trainer: training.Trainer) -> bool:
+        return updater.epoch >= args.epoch
+
+    def snapshot_is_due(trainer: training.Trainer) -> bool:
+        nonlocal stopping
+        stopping = pressed  # a later key waits for the next iteration's snapshot
+        regular = args.frequency > 0 and updater.is_new_epoch and not updater.epoch % args.frequency
+        return regular or stopping or finished(trainer)
 
     def stop(trainer: training.Trainer) -> None:
-        sys.exit("Interrupted. To continue from a snapshot, pass it to --resume.")
+        snapshot = Path(trainer.out, f"snapshot_iter_{updater.iteration}")
+        sys.exit(f"Interrupted. To continue, add --resume {snapshot}")
 
-    trainer.extend(stop, trigger=lambda trainer: bool(pressed), priority=-1000)
-    trainer.run()
+    # Chainer writes these elsewhere and then moves them, so a kill leaves no partial file.
+    mlp = updater.get_optimizer("main").target.predictor
+    trainer.extend(extensions.snapshot_object(mlp, "model.npz"), trigger=finished)
+    trainer.extend(extensions.snapshot(), trigger=snapshot_is_due)
+    trainer.extend(stop, trigger=lambda trainer: stopping, priority=-1000)
+    if not finished(trainer):
+        usual = signal.signal(signal.SIGINT, on_ctrl_c)
+        trainer.run()
+        signal.signal(signal.SIGINT, usual)
+        if pressed:
+            stop(trainer)
 
 
 def resumable_shuffle(seed: int | None) -> Callable[[np.ndarray, int], np.ndarray]:
@@ -133,17 +156,34 @@ def resumable_shuffle(seed: int | None) -> Callable[[np.ndarray, int], np.ndarra
     return next_order
 
 
-def resume(trainer: training.Trainer, snapshot: Path, last_epoch: int) -> None:
-    if not zipfile.is_zipfile(snapshot):
-        sys.exit(f"error: cannot resume: {snapshot} is missing, cut short or not a snapshot")
+def resume(trainers: dict[str, training.Trainer], snapshot: Path, last_epoch: int) -> None:
+    shared, dense = trainers["shared"], trainers.get("dense")
+    if dense and snapshot.parent.resolve() == Path(dense.out).resolve():
+        # The shared MLP was finished by then, and its log is in its own last snapshot.
+        load(dense, snapshot)
+        snapshots = Path(shared.out).glob("snapshot_iter_*")
+        load(shared, max(snapshots, key=lambda path: path.stat().st_mtime, default=snapshot))
+    else:
+        load(shared, snapshot)
+    epoch = min(trainer.updater.epoch for trainer in trainers.values())
+    if epoch >= last_epoch:
+        sys.exit(f"error: {snapshot} is from epoch {epoch}; pass a later --epoch")
+
+
+def load(trainer: training.Trainer, snapshot: Path) -> None:
+    try:
+        with zipfile.ZipFile(snapshot) as archive:
+            whole = archive.testzip() is None
+    except Exception:  # which error depends on the byte that is wrong
+        whole = False
+    if not whole:
+        sys.exit(f"error: cannot resume: {snapshot} is missing, damaged or not a snapshot")
     try:
         chainer.serializers.load_npz(snapshot, trainer)
-    except (KeyError, ValueError, zipfile.BadZipFile) as error:
+    except (KeyError, ValueError) as error:
         sys.exit(
             f"error: {snapshot} is not a snapshot for this data, --unit and --n-shares: {error}"
         )
-    if trainer.updater.epoch >= last_epoch:
-        sys.exit(f"error: {snapshot} is from epoch {trainer.updater.epoch}; pass a later --epoch")
 
 
 def get_device(spec: str) -> chainer.backend.Device:

@@ -11,7 +11,10 @@ import chainer
 import mnist_data
 import numpy as np
 import pytest
+import shrink_mnist
 import train_mnist
+
+from chainer_sharedlinear import load_shared
 
 COMMAND = [sys.executable, train_mnist.__file__, "--unit", "50"]
 
@@ -76,6 +79,45 @@ def test_a_signal_during_a_snapshot_leaves_only_whole_ones(tmp_path, name):
             assert path.name == f"snapshot_iter_{snapshot['updater/iteration']}"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize("folder", ["result", "result/dense"])
+def test_ctrl_c_loses_no_work(tmp_path, folder):
+    options = ["--seed", "1", "-e", "4"] + ["--compare"] * folder.endswith("dense")
+    process = subprocess.Popen(
+        [*COMMAND, *options], cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    )
+    while not (tmp_path / folder / "log").exists():
+        assert process.poll() is None
+        time.sleep(0.005)
+    process.send_signal(signal.SIGINT)
+    advice = process.communicate()[1].decode()
+    snapshot = re.fullmatch(f"Interrupted.* --resume ({folder}/snapshot_iter_\\d+)\n", advice)[1]
+    train(tmp_path, *options, "--resume", snapshot)
+    train(tmp_path, *options, "-o", "unbroken/result")
+    paths = (tmp_path / root / folder / "model.npz" for root in (".", "unbroken"))
+    with np.load(next(paths)) as resumed, np.load(next(paths)) as unbroken:
+        np.testing.assert_equal(dict(resumed), dict(unbroken))
+
+
+def test_a_finished_run_leaves_a_snapshot_and_a_damaged_one_gets_one_line(tmp_path):
+    train(tmp_path, "-e", "2", "-f", "3")
+    (snapshot,) = tmp_path.glob("result/snapshot_*")
+    assert snapshot.name == "snapshot_iter_160"
+    data = snapshot.read_bytes()
+    snapshot.write_bytes(data[: len(data) // 2] + bytes(500) + data[len(data) // 2 + 500 :])
+    assert_one_line(run(tmp_path, "-e", "3", "-r", str(snapshot)), "damaged")
+
+
+def test_shrinking_from_a_dense_model_to_a_small_file_and_back(tmp_path):
+    command = [sys.executable, shrink_mnist.__file__, "--unit", "100", "--ratio", "5"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    small = load_shared(tmp_path / "result/small.npz", train_mnist.MLP(100))
+    assert 5 * small.count_params() <= train_mnist.MLP(100).count_params()
+    x, t = mnist_data.load(mnist_data.SAMPLE)[1]
+    accuracy = np.mean(small(x).array.argmax(1) == t)
+    assert accuracy > 0.88 and re.search(f"reloaded +{accuracy:.2%}", done.stdout)
+
+
 def assert_one_line(result, message):
     assert result.returncode == 1
     assert re.fullmatch(f"error: .*{message}.*\n", result.stderr), result.stderr
@@ -88,6 +130,7 @@ def assert_one_line(result, message):
         (["--gpu", "99"], "device 99 is not available"),
         (["--data", "no such"], "no such is not a folder"),
         (["--data", "."], "has no train-images-idx3-ubyte"),
+        (["--out", "/proc"], "cannot write to /proc"),  # read-only even for root
         (["--resume", "nothing"], "nothing is missing"),
     ],
 )

@@ -5,7 +5,9 @@ import gzip
 import hashlib
 import http.server
 import shutil
+import struct
 import threading
+import tracemalloc
 
 import mnist_data
 import numpy as np
@@ -119,3 +121,21 @@ def test_download_with_a_wrong_checksum(server, tmp_path):
     with pytest.raises(DataError, match="wrong checksum"):
         mnist_data.download()
     assert not list((tmp_path / "cache").rglob(f"{IMAGES}*"))
+
+
+@pytest.mark.parametrize(
+    "header, message",
+    [
+        (RAW[IMAGES][:16], "too long"),
+        (bytes(16), "no IDX data"),
+        (struct.pack(">4I", 0x803, 10**7, 28, 28), "7,840,000,000 bytes .* limit is 268,435,456"),
+    ],
+)
+def test_a_file_that_unpacks_to_gigabytes_is_not_unpacked(tmp_path, header, message):
+    write(tmp_path, {IMAGES: gzip.compress(header) + gzip.compress(bytes(2**24)) * 200})
+    tracemalloc.start()
+    with pytest.raises(DataError, match=message):
+        mnist_data.read_idx(tmp_path / IMAGES, 3)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 3e7
