@@ -1,4 +1,4 @@
-"""Time and peak memory of from_linear on large random layers, with 2,000 samples (POSIX only)."""
+"""Time, peak memory and error of converting large random layers, on 2,000 samples (POSIX)."""
 
 from __future__ import annotations
 
@@ -11,33 +11,37 @@ import chainer.links as L
 import numpy as np
 from markdown_table import print_header, print_row
 
-from chainer_sharedlinear import SharedLinear
+from chainer_sharedlinear import SharedLinear, share_weights
+
+LAYERS = [(1000, 900, 10), (16384, 256, 2), (25088, 4096, 2), (25088, 4096, 8), (25088, 4096, 49)]
 
 
-def convert(in_size: int, out_size: int, n: int, seed: int) -> tuple[float, float]:
-    """Return seconds, and the whole process's peak in GB."""
-    np.random.seed(seed)
-    rng = np.random.default_rng(seed)
+def convert(in_size: int, out_size: int, n: int) -> list[str]:
+    np.random.seed(0)
+    rng = np.random.default_rng(0)
     dense = L.Linear(in_size, out_size)
     # Like a hidden layer's output: 500 causes of falling strength, then a ReLU.
-    causes = rng.standard_normal((2000, 500), "f") / np.arange(1, 501, dtype="f") ** 0.5
-    x = np.maximum(causes @ rng.standard_normal((500, in_size), "f"), 0)
+    causes = rng.standard_normal((2500, 500), "f") / np.arange(1, 501, dtype="f") ** 0.5
+    x, new = np.split(np.maximum(causes @ rng.standard_normal((500, in_size), "f"), 0), [2000])
     start = time.perf_counter()
-    SharedLinear.from_linear(dense, x, n_shares=n)
+    links = [share_weights(dense, x, {dense: n}, progress=False)]
     seconds = time.perf_counter() - start
     unit = 1 if sys.platform == "darwin" else 1024
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+    links += [SharedLinear.from_linear(dense, x, n_shares=n, pattern=p) for p in ("tile", "repeat")]
+    y = dense(new).array
+    errors = (np.mean((link(new).array - y) ** 2) / y.var(0).mean() for link in links)
+    return [f"{seconds:.0f}", f"{peak:.1f}", *(f"{error:.3f}" for error in errors)]
 
 
 def main() -> None:
-    print_header("Conversion, worst of three seeds", "layer", "seconds", "peak memory, GB")
-    for in_size, out_size, n in ((1000, 900, 10), (4096, 4096, 8), (25088, 4096, 49)):
-        runs = []
-        for seed in range(3):
-            with ProcessPoolExecutor(1) as pool:  # a new process has a peak of its own
-                runs.append(pool.submit(convert, in_size, out_size, n, seed).result())
-        seconds, peak = np.max(runs, axis=0)
-        print_row(f"{in_size} to {out_size}, n = {n}", f"{seconds:.0f}", f"{peak:.1f}")
+    title = "Cost, and squared error on new samples over the outputs' variance"
+    print_header(title, "layer", "seconds", "peak memory, GB", "found", '`"tile"`', '`"repeat"`')
+    for in_size, out_size, n in LAYERS:
+        with ProcessPoolExecutor(1) as pool:  # a new process has a peak of its own
+            cells = pool.submit(convert, in_size, out_size, n).result()
+        print_row(f"{in_size} to {out_size}, n = {n}", *cells)
 
 
 if __name__ == "__main__":

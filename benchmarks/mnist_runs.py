@@ -61,14 +61,18 @@ def train(model: Any, split: tuple, epochs: int) -> Any:
     return model
 
 
+def describe(values: list[float]) -> str:
+    spread = f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else ""
+    return f"{np.mean(values):.2f}{spread}" if values else ""
+
+
 def print_table(title: str, runs: Iterable[Measurements]) -> None:
     """Each cell is the mean over the runs, and their range."""
     table: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         for row, column, value in run:
             table[row][column].append(value)
-    print_header(title, "", *next(iter(table.values())))
+    columns = list({column: None for cells in table.values() for column in cells})
+    print_header(title, "", *columns)
     for row, cells in table.items():
-        print_row(
-            row, *(f"{np.mean(v):.2f} ({min(v):.2f} to {max(v):.2f})" for v in cells.values())
-        )
+        print_row(row, *(describe(cells[column]) for column in columns))
