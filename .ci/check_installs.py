@@ -159,7 +159,7 @@ def check_a_stale_patch_fails(builder: Environment, source: Path) -> None:
     (clone / "patches/99-stale.patch").write_text(
         "--- a/setup.py\n+++ b/setup.py\n@@ -1 +1 @@\n-a\n+b\n"
     )
-    command = [builder.folder / "bin/python", "-m", "build", "--wheel", clone]
+    command = [str(builder.folder / "bin/python"), "-m", "build", "--wheel", str(clone)]
     done = subprocess.run(command, capture_output=True, text=True)
     if not done.returncode or "99-stale.patch does not apply" not in done.stdout + done.stderr:
         sys.exit(f"the build did not fail on it:\n{done.stdout}\n{done.stderr}")

@@ -6,6 +6,7 @@ import math
 import numbers
 from typing import Any
 
+import chainer
 import numpy
 from chainer.utils.type_check import InvalidType
 
@@ -19,6 +20,12 @@ def check_count(name: str, value: object) -> int:
     if value < 1:
         raise ValueError(f"{name} must be a positive integer, not {value}")
     return int(value)
+
+
+def check_link(name: str, value: object) -> None:
+    if not isinstance(value, chainer.Link):
+        kind = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+        raise TypeError(f"{name} must be an instance of chainer.Link, not {kind}")
 
 
 def divisors(size: int) -> list[int]:

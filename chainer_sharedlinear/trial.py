@@ -18,7 +18,8 @@ def trial_run(model: chainer.Link, train: bool = False) -> Iterator[None]:
     """Afterwards, each link has the attributes that it had, such as an LSTM's state."""
     states = [(vars(link), _snapshot(vars(link))) for link in model.links()]
     try:
-        with chainer.using_config("train", train), _Unreported():
+        dynamic = chainer.using_config("use_static_graph", False)  # a replay calls no links
+        with chainer.using_config("train", train), dynamic, _Unreported():
             yield
     finally:
         for attributes, (values, contents) in states:
@@ -31,7 +32,7 @@ def trial_run(model: chainer.Link, train: bool = False) -> Iterator[None]:
 
 def flatten(outputs: Any) -> list[Any]:
     """The variables, arrays and numbers in whatever a model returns."""
-    if isinstance(outputs, chainer.Distribution):
+    if isinstance(getattr(outputs, "params", None), (tuple, dict)):  # such as a distribution
         outputs = outputs.params
     if isinstance(outputs, Mapping):
         outputs = list(outputs.values())

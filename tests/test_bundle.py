@@ -7,9 +7,10 @@ from importlib import metadata
 
 import chainer
 import chainer.functions as F
+import chainer.links as L
 import numpy as np
 import pytest
-from chainer import testing
+from chainer import testing, training
 from packaging.requirements import Requirement
 from reference import assert_close
 
@@ -130,3 +131,22 @@ def test_no_deprecated_calls():
         assert (maxout.W.array.tolist(), maxout.b.array.tolist()) == ([[3], [4]], [2, 3])
         with chainer.iterators.MultiprocessIterator([1, 2], 2, shuffle=False, n_processes=1) as it:
             assert next(it) == [1, 2]
+
+
+@bundled
+def test_a_log_report_goes_into_an_hdf5_snapshot(tmp_path):
+    def make_trainer():
+        optimizer = chainer.optimizers.SGD().setup(L.Classifier(L.Linear(2, 2)))
+        data = chainer.iterators.SerialIterator([(np.ones(2, "f"), 0)], 1)
+        trainer = training.Trainer(
+            training.StandardUpdater(data, optimizer), (2, "epoch"), tmp_path
+        )
+        trainer.extend(training.extensions.LogReport())
+        return trainer
+
+    first, second = make_trainer(), make_trainer()
+    first.run()
+    chainer.serializers.save_hdf5(tmp_path / "snapshot.h5", first)
+    chainer.serializers.load_hdf5(tmp_path / "snapshot.h5", second)
+    logs = [trainer.get_extension("LogReport").log for trainer in (first, second)]
+    assert logs[0] == logs[1] and len(logs[0]) == 2

@@ -9,7 +9,8 @@ import chainer.links as L
 import numpy as np
 import pytest
 from chainer import Sequential
-from reference import assert_close, make_link, randn, state
+from reference import assert_close, make_link, randn, state, step
+from test_training import Static
 
 from chainer_sharedlinear import SharedLinear, share_weights, unshare_weights
 
@@ -264,3 +265,11 @@ def test_what_cannot_be_copied_is_shared():
         small = unshare_weights(share_weights(model, randn(9, 6), {"/0": 2}))
     assert small.iterator is iterator and small.locks is model.locks
     assert small.log == [1] and small.log is not model.log
+
+
+def test_a_static_graph_is_recorded_anew():
+    model, x = Static(L.Linear(12, 5), 1), randn(20, 12)
+    step(model, x)
+    small = share_weights(model, x, {model.link: 3})
+    for _ in range(3):
+        assert_close(step(small, x)[0], small.link(x))

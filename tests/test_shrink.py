@@ -274,6 +274,10 @@ def test_frozen_parameters_and_statistics_stay_as_they_are():
 X = randn(20, 24)
 
 
+def run_only(model, x):
+    model(x)
+
+
 @pytest.mark.parametrize(
     "call, error, message",
     [
@@ -286,6 +290,10 @@ X = randn(20, 24)
         (lambda m: share_weights(m, datasets.TupleDataset(X, X), ratio=2), ValueError, "forward="),
         (lambda m: share_weights(m, X[:, :5], ratio=2), ValueError, "does not run on x.*5 != 24"),
         (lambda m: share_weights(m + Sequential(F.sum), X, ratio=2), ValueError, "loss will not"),
+        (lambda m: share_weights(m, list(X), ratio=2), ValueError, "a list is one argument"),
+        (lambda m: share_weights(m, X, {m[0]: 2}, forward=run_only), ValueError, "no arrays"),
+        (lambda m: summary(L.Linear), TypeError, "model must be an .* not the class Linear"),
+        (lambda m: distill(X, m, m), TypeError, "small must be an .* not ndarray"),
         (lambda m: distill(m, m, X, epochs=0), ValueError, "epochs must be"),
         (lambda m: distill(m, m, X, loss="kl"), ValueError, "not 'kl'"),
         (lambda m: distill(m, m, X[:1]), ValueError, "2 or more samples"),

@@ -10,7 +10,7 @@ import chainer
 import numpy
 
 from .. import internals
-from ..checks import check_count
+from ..checks import check_count, check_link
 from .losses import LossSpec, as_loss
 from .progress import Progress
 from .runner import Forward, Runner
@@ -45,6 +45,8 @@ def distill(
         forward: As in :func:`share_weights`.
         progress: As in :func:`share_weights`.
     """
+    check_link("small", small)
+    check_link("model", model)
     epochs, distance = check_count("epochs", epochs), as_loss(loss, model)
     runner, bar, result = Runner(x, forward), Progress(progress), clone(small, {})
     split, student, teacher = runner.samples.split(), runner.bind(result), runner.bind(model)

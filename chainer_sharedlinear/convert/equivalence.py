@@ -50,6 +50,8 @@ def _difference(runner: Runner, model: chainer.Link, swaps: Swaps) -> str | None
             if train:
                 break  # training needs more than x, such as labels
             raise
+        if not expected:
+            return "the model returns no arrays to check the result by; pass a forward= that does"
         try:
             with _DenseWatcher(swaps) as watcher:
                 actual = _outputs(runner, model, swaps, train)

@@ -28,10 +28,10 @@ def load_shared(file: str | os.PathLike | IO[bytes], model: Model, path: str = "
         path: The model's place in a larger file, such as ``"updater/model:main"`` in a
             ``Trainer``'s snapshot.
     """
-    prefix = _prefix(path)
+    paths, prefix = paths_of(model), _prefix(path)
     reader = _Reader(_read(file, prefix, model), prefix, asked=[])
     links, swaps = dict(model.namedlinks()), {}
-    for link, place in paths_of(model).items():
+    for link, place in paths.items():
         part = reader.at(place)
         if isinstance(link, L.Linear) and f"{part.path}n_shares" in part.npz:
             with naming(place, "load"):

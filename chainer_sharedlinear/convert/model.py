@@ -78,8 +78,8 @@ def share_weights(
 
 def unshare_weights(model: Model) -> Model:
     """Return a copy of ``model`` with the same outputs, and ``L.Linear`` for each shared link."""
-    links, swaps = dict(model.namedlinks()), {}
-    for link, path in paths_of(model).items():
+    paths, links, swaps = paths_of(model), dict(model.namedlinks()), {}
+    for link, path in paths.items():
         if isinstance(link, SharedLinear):
             with naming(path):
                 swaps[link] = link.to_linear()

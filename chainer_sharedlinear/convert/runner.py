@@ -67,9 +67,8 @@ class BoundModel:
         except Exception as error:
             cause = " ".join(str(error).split())
             raise ValueError(
-                f"the model does not run on x ({type(error).__name__}: {cause}). A list is one "
-                "argument, and a dataset's examples are stacked and passed whole; to drop labels "
-                "or to unroll an RNN, pass forward=lambda model, batch: ..."
+                f"the model does not run on x ({type(error).__name__}: {cause}); "
+                f"{self.runner.samples.advice}, pass forward=lambda model, batch: ..."
             ) from error
 
     def _send(self, part: Any) -> Any:

@@ -31,6 +31,8 @@ class Split(NamedTuple):
 
 
 class Samples(ABC):
+    advice = "examples are stacked and passed whole, so to drop their labels"
+
     @abstractmethod
     def batches(self) -> Iterable[Any]:
         """What conversion runs the model on; the same each time."""
@@ -72,7 +74,9 @@ class Arguments(Indexed):
     """What the model takes in one call. Only distilling assumes that it has a batch axis."""
 
     def __init__(self, x: Any) -> None:
-        self.x = x
+        self.x, self.advice = x, "to call it another way"
+        if isinstance(x, list):
+            self.advice = "a list is one argument, so give examples as a SubDataset; otherwise"
 
     def batches(self) -> Iterable[Any]:
         return [self.x]

@@ -35,7 +35,9 @@ def clone(model: Model, swaps: Swaps, share_params: bool = False) -> Model:
                 shared = share_params and param.array is not None
                 memo[id(param)] = param if shared else internals.copy_parameter(param, memo)
     for link in links:
-        vars(memo[id(link)]).update({k: _copy_or_share(v, memo) for k, v in vars(link).items()})
+        # static_graph's recording would go on replaying the old links.
+        state = {k: v for k, v in vars(link).items() if k != "schedule_manager"}
+        vars(memo[id(link)]).update({k: _copy_or_share(v, memo) for k, v in state.items()})
     return memo[id(model)]
 
 

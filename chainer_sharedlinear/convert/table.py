@@ -7,6 +7,7 @@ from typing import Iterator, Mapping
 import chainer
 import chainer.links as L
 
+from ..checks import check_link
 from ..link import SharedLinear
 
 
@@ -50,6 +51,7 @@ def count_parameters(*links: chainer.Link) -> int:
 
 def paths_of(model: chainer.Link) -> dict[chainer.Link, str]:
     """Each link's first path, with a ``Sequential``'s links in the order of its layers."""
+    check_link("model", model)
     paths = {link: path for path, link in reversed(list(model.namedlinks()))}
     return {link: paths[link] for link in _walk(model) if link in paths}
 
