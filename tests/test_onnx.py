@@ -109,7 +109,8 @@ def test_a_batch_size_that_the_trace_baked_in_is_fixed_aloud(make, shape):
     model = make(make_link("tile"))
     with pytest.warns(UserWarning, match="fixes a batch size") as caught:
         proto = export(model, np.zeros(shape, "f"))
-    assert input_shapes(proto) == [shape] and caught[0].filename == __file__
+    assert input_shapes(proto) == [shape]
+    assert [w.filename for w in caught if "fixes a batch" in str(w.message)] == [__file__]
     x = randn(*shape)
     assert_close(run(proto, x), model(x))
 
