@@ -1,6 +1,8 @@
 """A converted model's file, opened in the dense class."""
 
+import functools
 import io
+import threading
 from pathlib import Path
 
 import chainer
@@ -145,3 +147,13 @@ def test_a_broken_file(save, small, spoil, message):
     path.write_bytes(spoil(path.read_bytes()))
     with pytest.raises(ValueError, match=f"model.npz is .*{message}"):
         load_shared(path, Net())
+
+
+def test_a_layer_that_cannot_be_copied_does_not_keep_the_old_links_beside_it(save):
+    locked = functools.partial(lambda lock, h: -h, threading.Lock())
+    model, x = Sequential(L.Linear(12, 5), locked), randn(4, 12)
+    model.named = {"first": model[0], "then": (model[0], locked)}
+    source = make_link("array")
+    loaded = load_shared(save(Sequential(source)), model)
+    assert_close(loaded(x), -source(x))
+    assert loaded.named["first"] is loaded.named["then"][0] is loaded[0]

@@ -72,4 +72,14 @@ def _copy_or_share(value: Any, memo: dict[int, Any]) -> Any:
     except Exception:  # each type refuses in its own way
         while len(memo) > size:
             memo.popitem()  # half-made copies
+    if not _holds_links(value):
         return value
+    # Shared whole, a Sequential's list of layers would go on calling the original's links.
+    if isinstance(value, dict):
+        return {key: _copy_or_share(item, memo) for key, item in value.items()}
+    return type(value)(_copy_or_share(item, memo) for item in value)
+
+
+def _holds_links(value: Any) -> bool:
+    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
+    return any(isinstance(item, chainer.Link) or _holds_links(item) for item in items)
