@@ -2,7 +2,7 @@
 
 We minimise the mean squared difference between the two layers' outputs. With ``C`` for the
 inputs' covariance and ``S`` for the 0/1 matrix that folds (``fold(x) = x @ S``), the best
-weights are ``W C S (S' C S)^-1``. ``C`` can be huge, so it is never formed.
+weights are ``W C S (S' C S)^-1``. ``C`` can be huge, so the fit never forms it.
 """
 
 from __future__ import annotations
