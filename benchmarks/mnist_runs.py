@@ -13,7 +13,8 @@ import chainer
 import chainer.functions as F
 import chainer.links as L
 import numpy as np
-from markdown_table import print_header, print_row
+
+from .markdown_table import print_header, print_row
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import mnist_data

@@ -23,6 +23,11 @@ def check_count(name: str, value: object) -> int:
     return int(value)
 
 
+def ceil_div(a: Any, b: Any) -> Any:
+    """``a / b`` rounded up, exactly."""
+    return -(-a // b)
+
+
 def check_link(name: str, value: object) -> None:
     if not isinstance(value, chainer.Link):
         kind = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__

@@ -14,7 +14,7 @@ from chainer.variable import as_array
 from . import internals
 from .checks import HOST, Array, check_count, check_unmasked, split_shape, wrong_width
 from .compute.cpu_folds import tile
-from .fitting.fitter import Fitter
+from .fitting.layer import Fitter
 from .fitting.search import check_allowed
 from .layout import Layout
 from .pattern import TILE, PatternSpec, as_pattern
@@ -39,15 +39,15 @@ def fit_linear(
     return fitter, fitter.search(n) if spec is None else layout
 
 
-def shared_successor(cls: type, linear: L.Linear, fitter: Fitter, layout: Layout) -> Any:
+def shared_replacement(cls: type, linear: L.Linear, fitter: Fitter, layout: Layout) -> Any:
     """The shared link, of class ``cls``, that takes the place of ``linear``."""
     (in_size, n, pattern), (W, b) = layout, fitter.fit(layout)
-    return successor(linear, cls(in_size, len(W), *_initial(W, b), n_shares=n, pattern=pattern))
+    return replacement(linear, cls(in_size, len(W), *_initial(W, b), n_shares=n, pattern=pattern))
 
 
-def dense_successor(link: chainer.Link, layout: Layout) -> L.Linear:
+def dense_replacement(link: chainer.Link, layout: Layout) -> L.Linear:
     W, b = host_params(link)
-    return successor(link, L.Linear(layout.in_size, len(W), *_initial(tile(W, layout), b)))
+    return replacement(link, L.Linear(layout.in_size, len(W), *_initial(tile(W, layout), b)))
 
 
 def check_plain(link: chainer.Link, kind: type[chainer.Link]) -> None:
@@ -84,7 +84,7 @@ def check_initialized(link: chainer.Link) -> None:
         raise ValueError("the link is uninitialised; call it or load it before converting it")
 
 
-def successor(old: chainer.Link, new: chainer.Link) -> Any:
+def replacement(old: chainer.Link, new: chainer.Link) -> Any:
     """Put ``new`` on the device of ``old``, with the same parameters frozen."""
     for param in new.params():
         internals.copy_settings(getattr(old, param.name), param)

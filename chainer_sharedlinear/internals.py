@@ -1,13 +1,14 @@
-"""Every use of a name that Chainer or Python keeps private."""
+"""Every use of a name that another library keeps private."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
+import types
 import weakref
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterable, Sequence
 
 import chainer
+import numpy
 
 # Half the cost of Variable(), for arrays that we made.
 new_variable = chainer.Variable._init_unchecked
@@ -78,18 +79,12 @@ def copy_parameter(param: chainer.Parameter, memo: dict[int, object]) -> chainer
     return twin
 
 
-@contextlib.contextmanager
-def memo_for_all(*kinds: type) -> Iterator[None]:
-    """From Python 3.14, ``deepcopy`` returns objects of some types without asking its memo."""
-    names = vars(copy)
-    atomic = names.get("_atomic_types")
-    if atomic is None:
-        yield
-        return
-    for kind in kinds:
-        names["_deepcopy_dispatch"].setdefault(kind, lambda value, memo: value)
-    names["_atomic_types"] = atomic - set(kinds)
-    try:
-        yield
-    finally:
-        names["_atomic_types"] = names["_atomic_types"] | set(kinds)
+def bit_generator(state: numpy.random.RandomState) -> Any:
+    return state._bit_generator
+
+
+def global_names(code: types.CodeType) -> Iterable[str]:
+    """The globals that ``code`` uses. Its ``co_names`` would mix them with attributes."""
+    from cloudpickle.cloudpickle import _extract_code_globals
+
+    return _extract_code_globals(code)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy
 
-from .checks import check_count, split_shape, wrong_width
+from .checks import ceil_div, check_count, split_shape, wrong_width
 from .pattern import NAMED, TILE, Pattern, Table
 
 MOST_INPUTS = 2**31 - 1  # saved patterns and the GPU's kernels count in 32 bits
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
     @property
     def k(self) -> int:
         """The number of columns in ``W``."""
-        return -(-self.in_size // self.n)
+        return ceil_div(self.in_size, self.n)
 
     @property
     def is_even(self) -> bool:

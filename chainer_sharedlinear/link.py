@@ -10,7 +10,7 @@ import numpy
 from chainer.backend import get_device_from_array
 from chainer.variable import as_array
 
-from . import conversion, storage
+from . import conversion, link_format
 from .checks import Array, check_count, check_unmasked, split_shape
 from .compute import plan_for
 from .function import apply_layer
@@ -121,13 +121,13 @@ class SharedLinear(chainer.Link):
             pattern: Which inputs share. With ``None``, a search decides.
         """
         fitter, layout = conversion.fit_linear(linear, x, n_batch_axes, n_shares, pattern)
-        return conversion.shared_successor(cls, linear, fitter, layout)
+        return conversion.shared_replacement(cls, linear, fitter, layout)
 
     def to_linear(self) -> L.Linear:
         """Return an ``L.Linear`` with the same outputs, on the same device."""
         conversion.check_plain(self, SharedLinear)
         conversion.check_initialized(self)
-        return conversion.dense_successor(self, self._layout)
+        return conversion.dense_replacement(self, self._layout)
 
     @property
     def in_size(self) -> int | None:
@@ -200,17 +200,17 @@ class SharedLinear(chainer.Link):
     def serialize(self, serializer: chainer.AbstractSerializer) -> None:
         if isinstance(serializer, chainer.Deserializer):
             whole = type(self).serialize is SharedLinear.serialize  # a subclass may read more
-            super().serialize(storage.read(self, serializer, whole))
+            super().serialize(link_format.read(self, serializer, whole))
         else:
             super().serialize(serializer)
-            storage.write_sharing(serializer, self._layout)
+            link_format.write_sharing(serializer, self._layout)
 
     def copyparams(self, link: chainer.Link, copy_persistent: bool = True) -> None:
-        storage.prepare_copy(self, link, copy_persistent)
+        link_format.prepare_copy(self, link, copy_persistent)
         super().copyparams(link, copy_persistent)
 
     def addgrads(self, link: chainer.Link) -> None:
-        storage.prepare_copy(self, link, persistent=False)
+        link_format.prepare_copy(self, link, persistent=False)
         super().addgrads(link)
 
     @property

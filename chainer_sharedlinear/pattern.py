@@ -8,6 +8,8 @@ from typing import Any, Sequence, Union
 import numpy
 from chainer.backends import cuda
 
+from .checks import ceil_div
+
 PatternSpec = Union[str, Sequence[int], numpy.ndarray, "Pattern"]
 
 
@@ -39,7 +41,7 @@ class Tile(Pattern):
     spec = "tile"
 
     def columns(self, in_size: int, n: int) -> numpy.ndarray:
-        return numpy.arange(in_size) % -(-in_size // n)
+        return numpy.arange(in_size) % ceil_div(in_size, n)
 
 
 class Repeat(Pattern):
@@ -83,7 +85,7 @@ class Table(Pattern):
             raise ValueError(
                 f"pattern has {len(self.spec)} entries, but there are {in_size} inputs"
             )
-        k = -(-in_size // n)
+        k = ceil_div(in_size, n)
         if k != self.k or n < self.depth:
             raise ValueError(
                 f"pattern must use each of {k} columns 1 to {n} times, but it has {self.k} "

@@ -38,18 +38,18 @@ def main() -> None:
     report("dense", model)
 
     x = x[:20_000]  # no labels from here on
-    small = share_weights(model, x, ratio=args.ratio)
+    small = share_weights(model, x, ratio=args.ratio, loss="softmax")
     report("converted", small)
     small = distill(small, model, x, loss="softmax")
     report("distilled", small)
-    small = cluster_weights(small, x, bits=args.bits)
+    small = cluster_weights(small, x, bits=args.bits, loss="softmax")
     report("clustered", small)
 
     path = args.out / "small.npz"
     save_shared(path, small)
     loaded = load_shared(path, MLP(args.unit))
     report("reloaded", loaded)
-    print(f"\n{summary(loaded, model, test[0])}\n\nThe small model is in {path}")
+    print(f"\n{summary(loaded, model, test[0], loss='softmax')}\n\nThe small model is in {path}")
 
 
 def train(mlp: MLP, x: np.ndarray, t: np.ndarray) -> MLP:
@@ -66,7 +66,7 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--ratio", type=float, default=10, help="times fewer parameters (default 10)")
-    add("--bits", type=int, choices=(8, 4, 3, 2), default=4, help="for each weight (default 4)")
+    add("--bits", type=float, help="for each weight, in place of an error of 0.003 nats")
     add("--model", type=Path, help="dense/model.npz from train_mnist.py --compare, not a new one")
     add("--unit", "-u", type=positive, help="first hidden width (default 400; 1000 with --model)")
     add("--data", type=Path, default=mnist_data.SAMPLE, metavar="DIR", help="the four IDX files")

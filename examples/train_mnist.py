@@ -4,9 +4,9 @@
 from __future__ import annotations
 
 import argparse
+import os
 import signal
 import sys
-import tempfile
 import zipfile
 from pathlib import Path
 from typing import Callable
@@ -91,7 +91,9 @@ def make_trainer(
 ) -> training.Trainer:
     try:
         out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
+        probe = out / f".probe-{os.getpid()}"  # tempfile would hang on Windows if this fails
+        probe.open("xb").close()
+        probe.unlink()
     except OSError as error:
         sys.exit(f"error: cannot write to {out}: {error.strerror}")
     model = L.Classifier(mlp).to_device(device)

@@ -1,3 +1,6 @@
+import sys
+from pathlib import Path
+
 import chainer
 import numpy as np
 import pytest
@@ -5,6 +8,9 @@ from chainer import serializers
 from chainer.backends import cuda
 
 from chainer_sharedlinear.compute import cpu, plan
+
+# For the benchmarks. It goes last, so that an installed wheel is what gets tested.
+sys.path.append(str(Path(__file__).parent.parent))
 
 
 def why_no_gpu():

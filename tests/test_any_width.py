@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 from chainer import gradient_check
 from chainer.utils.type_check import InvalidType
+from helpers import COPIES, correlated, error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_acts_as_dense, assert_close, dense_twin, make_link, randn, state
-from test_from_linear import correlated, error
-from test_link import COPIES
 
 from chainer_sharedlinear import SharedLinear
 

@@ -1,9 +1,10 @@
 """The speed benchmark's contenders compute one layer, and its check would notice otherwise."""
 
 import pytest
-from cases import Case
-from contenders import chainer_contenders
-from speed import check_agreement
+
+from benchmarks.layer.cases import Case
+from benchmarks.layer.contenders import chainer_contenders
+from benchmarks.layer.speed import check_agreement
 
 
 @pytest.mark.parametrize("ndim", [2, 3])

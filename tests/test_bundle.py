@@ -11,14 +11,11 @@ import chainer.links as L
 import numpy as np
 import pytest
 from chainer import testing, training
+from helpers import bundled
 from packaging.requirements import Requirement
 from reference import assert_close
 
 from chainer_sharedlinear import load_shared
-
-bundled = pytest.mark.skipif(
-    "_chainer_sharedlinear_bundle" not in chainer.__file__, reason="this Chainer is the user's own"
-)
 
 
 @bundled

@@ -10,8 +10,8 @@ import pytest
 from chainer import optimizer_hooks, optimizers
 from chainer.link_hooks import SpectralNormalization
 from chainer.training import extensions
+from helpers import bundled
 from reference import assert_close, host, randn
-from test_bundle import bundled
 
 pytestmark = bundled
 MANY = 70_000  # more than float16 can count
@@ -210,3 +210,36 @@ def test_float16_batch_statistics(device):
     link = L.BatchNormalization(2, decay=0, dtype="e").to_device(device)
     link(device.send(3 + 2 * randn(MANY, 2, dtype="e")))
     np.testing.assert_allclose([host(link.avg_mean), host(link.avg_var)], [[3, 3], [4, 4]], 0.02)
+
+
+@bundled
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("eta, decay", [(1.0, 0), (0.7, 0.01)])
+def test_adam_in_place_gives_the_bits_of_its_formula(dtype, eta, decay):
+    W = randn(301, 233, dtype=dtype)
+    link, m, v = chainer.Link(), np.zeros_like(W), np.zeros_like(W)
+    with link.init_scope():
+        link.W = chainer.Parameter(W.copy())
+    optimizer = chainer.optimizers.Adam(eta=eta, weight_decay_rate=decay).setup(link)
+    for _ in range(3):
+        link.W.grad = g = randn(301, 233, dtype=dtype)
+        optimizer.update()
+        m += (1 - 0.9) * (g - m)
+        v += (1 - 0.999) * (g * g - v)
+        W = (1 - eta * decay) * W + -eta * (optimizer.alpha_t / (np.sqrt(v) + 1e-8) * m)
+        assert link.W.array.tobytes() == W.tobytes()
+
+
+@bundled
+def test_a_deconvolution_trains_as_the_first_layer():
+    x, W = randn(2, 3, 4, 4), chainer.Variable(randn(3, 2, 2, 2))
+    F.sum(F.deconvolution_2d(x, W)).backward()
+    assert_close(W.grad, np.broadcast_to(x.sum((0, 2, 3))[:, None, None, None], W.shape))
+
+
+@bundled
+@pytest.mark.parametrize("name", ["sign", "floor", "ceil", "fix"])
+def test_rounding_passes_no_gradient_on(name):
+    x = chainer.Variable(3 * randn(9))
+    F.sum(getattr(F, name)(2 * x) + x).backward()
+    assert x.grad.tolist() == [1] * 9

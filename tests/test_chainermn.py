@@ -9,9 +9,8 @@ import chainer
 import numpy as np
 import pytest
 import two_ranks
+from helpers import ROOT, bundled, snippets
 from reference import assert_close
-from test_bundle import bundled
-from test_docs import ROOT, snippets
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 pytestmark = pytest.mark.skipif(

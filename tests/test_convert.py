@@ -8,11 +8,11 @@ import chainer.links as L
 import numpy as np
 import pytest
 from chainer import Sequential
+from helpers import Static
 from reference import assert_close, columns, host, make_link, randn, state, step
-from test_training import Static
 
 from chainer_sharedlinear import SharedLinear, share_weights, unshare_weights
-from chainer_sharedlinear.models.samples import as_samples
+from chainer_sharedlinear.calibration.samples import as_samples
 
 
 class Net(chainer.Chain):
@@ -65,7 +65,7 @@ def test_a_later_layer_aims_at_the_originals_outputs_from_the_converted_inputs(d
 def fitted_part(x):
     samples = as_samples(x)
     samples.batch_size = len(x)
-    return next(samples.split().fitted()).data
+    return next(samples.split(len(x)).training()).data
 
 
 def test_a_converted_classifier_trains_and_loads_into_a_lazy_model(tmp_path):

@@ -19,6 +19,7 @@ from chainer_sharedlinear import (
     share_weights,
     unshare_weights,
 )
+from chainer_sharedlinear.calibration import reach
 
 
 class Helper:
@@ -57,6 +58,12 @@ ROUTES = {
     "weak reference": lambda m: (lambda ref: lambda h: ref().last(h))(weakref.ref(m)),
     "proxy": lambda m: Helper(weakref.proxy(m.last)),
     "stray Sequential": lambda m: Sequential(lambda h: m.last(h)),
+    "helper with a lock": lambda m: Helper(m.last, threading.Lock()),
+    "closure with a lock": lambda m: Helper(lambda h: m.last(h), threading.Lock()),
+    "parameter with a lock": lambda m: Helper(
+        lambda h: m.last(h), (m.norm.gamma, threading.Lock())
+    ),
+    "built-in method": lambda m: (lambda get: lambda h: get("last")(h))({"last": m.last}.get),
 }
 
 
@@ -89,11 +96,7 @@ def test_every_route_leads_to_the_copys_own_links(route):
 @pytest.mark.parametrize(
     "route",
     [
-        lambda m: Helper(m.last, threading.Lock()),
-        lambda m: [Helper(lambda h: m.last(h), threading.Lock())],
-        lambda m: Helper(m.norm.gamma, threading.Lock()),
         lambda m: functools.lru_cache()(lambda: m.last),
-        lambda m: {"last": m.last}.get,
         lambda m: weakref.WeakValueDictionary(last=m.last),
         lambda m: (link for link in [m.last]),
     ],
@@ -125,8 +128,39 @@ def test_a_copied_function_sees_later_changes_to_its_other_variables():
     assert_close(twin.scaled(x), twin(x) * 3)
 
 
-def test_results_have_their_own_memory_and_keep_their_views(device):
+def test_what_owns_a_resource_is_not_copied_and_so_is_not_released():
+    class Stream:
+        def __init__(self):
+            self.handle = 7
+
+        def __del__(self):
+            released.append(self.handle)
+
+    model, released = L.Linear(4, 2), []
+    model.config = {"stream": Stream(), "sizes": [4]}
+    small = share_weights(Model(lambda m, x: m.link(x), link=model), randn(9, 4), {model: 1})
+    assert small.link.config["stream"] is model.config["stream"] and not released
+    assert small.link.config["sizes"] is not model.config["sizes"]
+
+
+def test_what_all_layers_hold_is_walked_no_more_often_for_more_layers(monkeypatch):
+    def walks(depth):
+        model, seen = L.Linear(4, 4).repeat(depth), []
+        for link in model:
+            link.vocabulary = vocabulary
+        monkeypatch.setattr(reach, "references", lambda it: seen.append(id(it)) or references(it))
+        share_weights(model, randn(9, 4), {model[0]: 2})
+        return seen.count(id(vocabulary))
+
+    vocabulary, references = {"word": [1]}, reach.references
+    assert 0 < walks(2) == walks(20)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_results_have_their_own_memory_and_keep_their_views(device, order):
     model = chainer.Chain(a=L.Linear(6, 4), b=L.Linear(4, 6), c=L.Linear(6, 2)).to_device(device)
+    with chainer.using_device(device):
+        model.a.W.array = model.a.W.array.copy(order)
     model.b.W.array, model.rows = model.a.W.array.T, model.a.W.array[1:3, ::2]
     before = state(model)
     twin = share_weights(

@@ -10,7 +10,7 @@ from pathlib import Path
 import chainer
 import host_gpu
 import pytest
-from test_bundle import bundled
+from helpers import bundled
 
 cupy = (importlib.import_module if os.environ.get("REQUIRE_CUPY") else pytest.importorskip)("cupy")
 gpu = importlib.import_module("chainer_sharedlinear.compute.gpu")

@@ -8,16 +8,17 @@ import chainer.links as L
 import numpy as np
 import pytest
 from chainer import Sequential, datasets
+from helpers import correlated
 from reference import randn, state
 from small_models import Halves, Model, gap, mlp
-from test_from_linear import correlated
 
 from chainer_sharedlinear import (
+    cluster_weights,
     distill,
     share_weights,
 )
-from chainer_sharedlinear.shrink import tuning
-from chainer_sharedlinear.shrink.losses import as_loss
+from chainer_sharedlinear.calibration.losses import as_loss
+from chainer_sharedlinear.shrink import distill as distilling
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
@@ -57,7 +58,8 @@ def test_distilling_never_returns_a_worse_model(harm):
 
     model, x = mlp(), randn(300, 24)
     small = share_weights(model, x, ratio=3)
-    assert state(distill(small, model, x, loss=misleading)) == state(small)
+    with pytest.warns(UserWarning, match="did not lower the error .* at any learning rate"):
+        assert state(distill(small, model, x, loss=misleading)) == state(small)
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, Halves])
@@ -105,7 +107,9 @@ def test_the_squared_loss_by_its_definition():
     theirs = randn(50, 3) * np.float32([1, 1000, 0.01]) + 5
     ours = theirs + randn(50, 3) * np.float32([0.1, 30, 0.02])
     expected = np.log1p(((ours - theirs) ** 2).mean(0) / theirs.var(0)).mean()
-    assert as_loss("squared", L.Linear(1))(ours, theirs).item() == pytest.approx(expected, 1e-4)
+    assert as_loss("squared", L.Linear(1)).for_training(ours, theirs).item() == pytest.approx(
+        expected, 1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -122,7 +126,9 @@ def test_the_class_axis(model, shape, axis):
     ours, theirs = randn(*shape), randn(*shape)
     q, p = (np.exp(y / 4) / np.exp(y / 4).sum(axis, keepdims=True) for y in (ours, theirs))
     expected = (p * np.log(p / q)).sum(axis).mean()
-    assert as_loss("softmax", model)(ours, theirs).item() == pytest.approx(expected, 1e-3)
+    assert as_loss("softmax", model).for_training(ours, theirs).item() == pytest.approx(
+        expected, 1e-3
+    )
 
 
 @pytest.mark.parametrize("loss", ["squared", "softmax", F.mean_squared_error])
@@ -132,7 +138,7 @@ def test_a_probe_predicts_the_loss_of_a_small_change(loss):
     for column in (0, 4):
         change = 1e-3 * randn(40, 5) * (np.arange(5) == column)
         guesses = [((loss.probe(y, rng)[0][1] * change).sum(1) ** 2).sum() for _ in range(300)]
-        ratios.append(np.mean(guesses) / loss(y + change, y).item())
+        ratios.append(np.mean(guesses) / loss.for_training(y + change, y).item())
     assert ratios[0] == pytest.approx(ratios[1], 0.1)
 
 
@@ -176,6 +182,8 @@ def test_so_is_one_that_the_original_cannot_take():
     [
         lambda m, shape: m.xp.random.standard_normal(shape),
         lambda m, shape: m.device.send(m.rng.standard_normal(shape)),
+        lambda m, shape: m.device.send(m.legacy.standard_normal(shape)),
+        lambda m, shape: m.on_device.standard_normal(shape),
     ],
 )
 def test_both_models_draw_the_same_noise(device, draw):
@@ -184,6 +192,8 @@ def test_both_models_draw_the_same_noise(device, draw):
 
     model = Model(run, mean=L.Linear(24, 4), spread=L.Linear(24, 4)).to_device(device)
     model.rng, x = np.random.default_rng(5), correlated(500, 24)
+    model.legacy = np.random.RandomState(np.random.PCG64(1))
+    model.on_device = device.xp.random.RandomState(1)
     small = share_weights(model, x, {model.mean: 4, model.spread: 4})
     tuned = distill(small, model, x)
     assert state(tuned) == state(distill(small, model, x))
@@ -208,17 +218,52 @@ def test_what_feeds_an_unmeasured_output_is_neither_shared_nor_tuned(hide, capsy
     x = correlated(300, 24)
     tuned = distill(share_weights(model, x, ratio=1.3, progress=True), model, x, epochs=2)
     assert (state(tuned.trunk), state(tuned.label)) == (state(model.trunk), state(model.label))
-    assert capsys.readouterr().err.count("the harm is unknown") == 4
+    assert capsys.readouterr().err.count("the cost is unknown") == 4
     with pytest.raises(ValueError, match=r"out of reach.*such as an argmax"):
         share_weights(model, x, ratio=3)
 
 
-def test_ctrl_c_returns_the_best_model_so_far():
+@pytest.fixture
+def one_rate(monkeypatch):
+    monkeypatch.setattr(distilling, "RATES", [0.02])
+
+
+def deep_net_with_batch_normalization():
+    model = Sequential()
+    for _ in range(8):
+        layer = L.Linear(48, 48, nobias=True, initialW=randn(48, 48) / 10 - 0.2)
+        model.extend([layer, L.BatchNormalization(48, decay=0, initial_beta=2), F.relu])
+    return model
+
+
+def test_a_rate_is_found_where_the_usual_one_does_harm(request):
+    model, x = deep_net_with_batch_normalization(), randn(700, 8) @ randn(8, 48)
+    model(x)
+    small, (x, new) = model.copy("copy"), np.split(x, [200])
+    for link in small[::3]:
+        link.W.array += randn(48, 48) / 1000
+    assert (
+        gap(distill(small, model, x, epochs=3, batch_size=10), model, new)
+        < gap(small, model, new) / 2
+    )
+    request.getfixturevalue("one_rate")
+    with pytest.warns(UserWarning, match="did not lower the error"):
+        distill(small, model, x, epochs=3, batch_size=10)
+
+
+@pytest.mark.parametrize("shrink", [lambda m, x: share_weights(m, x, ratio=2), cluster_weights])
+def test_swapped_models_are_refused(shrink):
+    model, x = mlp(), randn(99, 24)
+    with pytest.raises(ValueError, match=r"small is the larger.*distill\(small, model, x\)"):
+        distill(model, shrink(model, x), x)
+
+
+def test_ctrl_c_returns_the_best_model_so_far(one_rate):
     model, x, steps = mlp(), correlated(1000, 24), []
 
     def forward(model, batch):
         steps.append(chainer.config.enable_backprop)
-        if sum(steps) == 50:
+        if sum(steps) == 20 + 50:
             raise KeyboardInterrupt
         return model(batch)
 
@@ -228,7 +273,7 @@ def test_ctrl_c_returns_the_best_model_so_far():
     assert gap(tuned, model, x) < 0.9 * gap(small, model, x) and chainer.config.train
 
 
-def test_steps_grow_and_then_shrink():
+def test_steps_grow_and_then_shrink(one_rate):
     model, small, seen = L.Linear(1, 1, initialW=1e3, nobias=True), L.Linear(1, 1, True, 0), []
 
     def forward(link, batch):
@@ -238,7 +283,7 @@ def test_steps_grow_and_then_shrink():
 
     x = np.ones((11, 1), "f")
     distill(small, model, x, epochs=100, loss=F.mean_absolute_error, forward=forward)
-    steps = np.diff(seen[1:]) / tuning.RATE  # with a steady gradient, Adam moves by its rate
+    steps = np.diff(seen[-100:]) / 0.02  # with a steady gradient, Adam moves by its rate
     np.testing.assert_allclose(steps[[0, 5, 50, 98]], [0.1, 0.945, 0.495, 0.015], 0.02)
 
 

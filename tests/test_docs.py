@@ -2,19 +2,14 @@
 
 import doctest
 import re
-from pathlib import Path
 
 import pytest
+from helpers import ROOT, snippets
 
 from chainer_sharedlinear import function, link
 from chainer_sharedlinear.shrink import cluster, share, summary
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def snippets(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda p: p.name)

@@ -132,7 +132,11 @@ def assert_one_line(result, message):
         (["--gpu", "99"], "device 99 is not available"),
         (["--data", "no such"], "no such is not a folder"),
         (["--data", "."], "has no train-images-idx3-ubyte"),
-        (["--out", "/proc"], "cannot write to /proc"),  # read-only even for root
+        pytest.param(  # read-only even for root
+            ["--out", "/proc"],
+            "cannot write to /proc",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc"),
+        ),
         (["--resume", "nothing"], "nothing is missing"),
     ],
 )

@@ -8,28 +8,18 @@ import numpy as np
 import pytest
 from chainer import link_hooks
 from chainer.utils.type_check import InvalidType
+from helpers import correlated, error
 from reference import assert_close, columns, dense_twin, host, make_link, make_pattern, randn, state
 
 from chainer_sharedlinear import SharedLinear
-from chainer_sharedlinear.fitting import fit, search
-from chainer_sharedlinear.fitting.trades import Grouping
-
-
-def correlated(count, width, dtype="float32"):
-    """Inputs like a hidden layer's: positive, and driven by a few causes."""
-    mix = np.random.default_rng(0).normal(size=(width, width)) / np.arange(1, width + 1)[:, None]
-    return np.maximum(randn(count, width) @ mix + 0.5, 0).astype(dtype)
-
-
-def error(link, dense, x):
-    want = dense(x).array
-    return np.mean((link(x).array - want) ** 2) / want.var(0).mean()
+from chainer_sharedlinear.fitting import least_squares, search
+from chainer_sharedlinear.fitting.swaps import Grouping
 
 
 @pytest.mark.parametrize("nobias", [False, True])
 def test_the_fit_is_least_squares(kind, nobias, monkeypatch):
-    monkeypatch.setattr(fit, "PRIOR_SAMPLES", 1e-9)
-    monkeypatch.setattr(fit, "BLOCK", 40)
+    monkeypatch.setattr(least_squares, "PRIOR_SAMPLES", 1e-9)
+    monkeypatch.setattr(least_squares, "BLOCK", 40)
     dense, x = L.Linear(12, 5, nobias, initial_bias=1), correlated(200, 12)
     pattern = make_pattern(kind, 12, 3)
     link = SharedLinear.from_linear(dense, x, n_shares=3, pattern=pattern)
@@ -51,9 +41,9 @@ def test_a_trades_gain_is_what_a_new_fit_would_gain():
     groups, places = np.random.permutation(9).reshape(3, 3), np.random.permutation(9)[:7]
     gains = Grouping(groups, X, ridge, C @ W.T, X[groups].sum(1)).gains(places)
     for (i, p), (j, q) in itertools.product(enumerate(places), repeat=2):
-        traded = groups.copy()
-        traded.flat[[p, q]] = groups.flat[[q, p]]
-        assert gains[i, j] == pytest.approx(residual(groups) - residual(traded), abs=1e-8)
+        swapped = groups.copy()
+        swapped.flat[[p, q]] = groups.flat[[q, p]]
+        assert gains[i, j] == pytest.approx(residual(groups) - residual(swapped), abs=1e-8)
 
 
 @pytest.mark.parametrize("out_size", [3, 300])
@@ -213,7 +203,7 @@ def test_the_search_looks_at_the_outputs_that_vary_most(monkeypatch):
     x, W = randn(2000, 60), np.zeros((200, 60), "f")
     x[:, 30:] *= 0.01
     W[:4, :30], W[4:, 30:] = randn(4, 30), randn(196, 30)
-    monkeypatch.setattr(fit, "PRIOR_SAMPLES", 1)
+    monkeypatch.setattr(least_squares, "PRIOR_SAMPLES", 1)
     kept = search.main_outputs(W, fit.Inputs(x, W.dtype, True))
     assert (x @ kept).var(0).sum() > 0.9999 * (x @ W[:4].T).var(0).sum()
 

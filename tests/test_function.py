@@ -8,52 +8,13 @@ import numpy as np
 import pytest
 from chainer import gradient_check
 from chainer.utils.type_check import InvalidType
+from helpers import LAYOUTS, UNEVEN, check_against_formula
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_close, columns, host, make_pattern, randn
 
 from chainer_sharedlinear import SharedLinearFunction, shared_linear
 from chainer_sharedlinear.compute import cpu, plan
-from chainer_sharedlinear.function import apply_layer
-from chainer_sharedlinear.layout import Layout
-from chainer_sharedlinear.pattern import as_pattern
-
-
-def check_against_formula(device, x, W, b, pattern, axes=1, layout=lambda a: a, n=None):
-    """Compare y and all gradients with float64 products on the full matrix. With n, as a link."""
-    width = int(np.prod(x.shape[axes:]))
-    cols = columns(pattern, width, n or width // W.shape[1])
-    gy = randn(*x.shape[:axes], len(W), dtype=x.dtype)
-    x2, gy2 = x.reshape(-1, width).astype("d"), gy.reshape(-1, len(W)).astype("d")
-    full = W.astype("d")[:, cols]
-    expected_y = x2 @ full.T + (0 if b is None else b)
-    gW = np.zeros(W.shape[::-1])
-    np.add.at(gW, cols, x2.T @ gy2)
-    expected = [(gy2 @ full).reshape(x.shape), gW.T, gy2.sum(0)]
-
-    given = [a for a in (x, W, b) if a is not None]
-    inputs = [chainer.Variable(layout(device.send(a.copy()))) for a in given]
-    coarsest = min(x.dtype, W.dtype, key=lambda dtype: dtype.itemsize)
-    for backprop in (False, True):
-        with chainer.using_config("enable_backprop", backprop):
-            if n is None:
-                y = shared_linear(*inputs, n_batch_axes=axes, pattern=pattern)
-            else:
-                sharing = Layout(width, n, as_pattern(pattern))
-                y = apply_layer(*[*inputs, None][:3], axes, sharing)
-        assert y.dtype == x.dtype and y.requires_grad
-        assert_close(y, expected_y.reshape(gy.shape))
-    for as_graph in (False, True):
-        seed = [chainer.Variable(layout(device.send(gy)))]
-        grads = chainer.grad([y], inputs, seed, enable_double_backprop=as_graph)
-        for grad, variable, want in zip(grads, inputs, expected):
-            assert grad.dtype == variable.dtype
-            assert_close(grad, want, coarsest)
-            assert grad.array.flags.c_contiguous and host(grad).flags.writeable
-            for other in (*inputs, *seed):
-                assert not device.xp.may_share_memory(grad.array, other.array)
-    for variable, before in zip(inputs, given):
-        np.testing.assert_array_equal(host(variable), before)
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -80,28 +41,12 @@ def test_both_orders_match_the_formula(device, order, kind, batch, k, out_size, 
     check_against_formula(device, x, W, b, make_pattern(kind, k * n, n))
 
 
-UNEVEN = [(1, 7, 2), (0, 7, 3), (5, 10, 9), (5, 127, 2), (3, 31, 8), (300, 13, 3), (300, 101, 2)]
-
-
 @pytest.mark.parametrize("batch, width, n", [*UNEVEN, (270, 4001, 40)])
 def test_widths_that_n_does_not_divide(device, order, kind, batch, width, n):
     x, W, b = (randn(*shape, dtype="d") for shape in ((batch, width), (4, -(-width // n)), (4,)))
     check_against_formula(device, x, W, b, make_pattern(kind, width, n), n=n)
 
 
-def read_only(a):
-    if isinstance(a, np.ndarray):
-        a.flags.writeable = False
-    return a
-
-
-LAYOUTS = {
-    "contiguous": lambda a: a,
-    "transposed": lambda a: a.T.copy().T,
-    "strided": lambda a: a.repeat(2, axis=-1)[..., ::2],
-    "reversed": lambda a: a[::-1].copy()[::-1],
-    "read-only": read_only,
-}
 DTYPES = st.sampled_from(["float16", "float32", "float64"])
 
 

@@ -11,8 +11,8 @@ import chainer
 import host_gpu
 import numpy as np
 import pytest
+from helpers import LAYOUTS, UNEVEN, check_against_formula
 from reference import assert_close, make_pattern, randn
-from test_function import LAYOUTS, UNEVEN, check_against_formula
 
 from chainer_sharedlinear import shared_linear
 from chainer_sharedlinear.compute import plan

@@ -1,14 +1,12 @@
 """SharedLinear's constructor, inputs, copies and errors, against L.Linear."""
 
-import copy
-import pickle
-
 import chainer
 import chainer.functions as F
 import chainer.links as L
 import numpy as np
 import pytest
 from chainer.utils.type_check import InvalidType
+from helpers import COPIES
 from reference import (
     assert_acts_as_dense,
     assert_close,
@@ -120,17 +118,6 @@ def test_the_pattern_is_a_read_only_copy():
         link.pattern[0] = 1
     with pytest.raises(AttributeError):
         link.pattern = "tile"
-
-
-COPIES = {
-    "share": lambda link: link.copy(),
-    "copy": lambda link: link.copy("copy"),
-    "init": lambda link: link.copy("init"),
-    "deepcopy": copy.deepcopy,
-    "pickle": lambda link: pickle.loads(pickle.dumps(link)),
-    "Sequential": lambda link: chainer.Sequential(link).copy("copy")[0],
-    "repeat": lambda link: link.repeat(2, "copy")[1],
-}
 
 
 @pytest.mark.parametrize("how", COPIES)

@@ -173,3 +173,18 @@ def test_no_error_advises_an_argument_that_load_shared_lacks(save):
     with pytest.raises(ValueError, match="holds a bias b") as caught:
         load_shared(save(make_link("tile")), L.Linear(12, 5, nobias=True))
     assert "ignore_names" not in str(caught.value)
+
+
+def test_damage_to_an_hdf5_files_records_gets_a_value_error_if_any(tmp_path):
+    model, refused = L.Linear(4, 3), 0
+    serializers.save_hdf5(tmp_path / "model", model)
+    data = (tmp_path / "model").read_bytes()
+    start = data.index(bytes.fromhex("11201f0004000000"))  # the description of float32
+    for bit in range(160):
+        damaged = bytearray(data)
+        damaged[start + bit // 8] ^= 1 << bit % 8
+        try:
+            load_shared(io.BytesIO(damaged), model)
+        except ValueError:
+            refused += 1
+    assert refused > 50

@@ -1,34 +1,30 @@
 """Exported models, run by onnxruntime."""
 
 import io
+import os
+import tempfile
+import types
 
 import chainer
 import chainer.functions as F
 import chainer.links as L
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from chainer.link_hooks import SpectralNormalization
 from onnx.reference import ReferenceEvaluator
-from onnxruntime.quantization import quantize_dynamic
+from onnx_helpers import input_shapes, model_of, run
+from onnxruntime.quantization import quantize_dynamic, quantize_static
 from reference import assert_close, dense_twin, make_link, randn, state
 
-from chainer_sharedlinear import unshare_weights
-from chainer_sharedlinear.onnx import export, layer
+from chainer_sharedlinear import cluster_weights, unshare_weights
+from chainer_sharedlinear.onnx import export, writing
+from chainer_sharedlinear.onnx.converters import layer
 
 pytestmark = pytest.mark.filterwarnings("error:the file fixes a batch size")
 
 
-def run(model, *inputs):
-    session = onnxruntime.InferenceSession(
-        model if isinstance(model, str) else model.SerializeToString()
-    )
-    assert len(session.get_inputs()) == len(inputs)
-    return session.run(None, {i.name: x for i, x in zip(session.get_inputs(), inputs)})[0]
-
-
-@pytest.fixture(params=["sum", "product", "dense"])
+@pytest.fixture(params=["sum", "dense"])
 def form(request, monkeypatch):
     monkeypatch.setattr(layer, "choose_form", lambda *args: request.param)
 
@@ -107,22 +103,26 @@ def test_the_file_is_n_times_smaller(kind):
     assert 9.5 < len(files[1].getvalue()) / len(files[0].getvalue()) <= 10
 
 
-def test_the_layer_alone_also_exports_at_a_current_opset(kind, form):
-    link, x = make_link(kind), randn(3, 12)
-    with pytest.warns(UserWarning, match="tested only with opset"):
-        proto = export(link, x, opset_version=17)
-    assert_close(run(proto, x), link(x))
+def test_the_default_opset():
+    assert export(make_link("tile"), randn(3, 12)).opset_import[0].version == 17
 
 
-def model_of(forward, **links):
-    model = chainer.Chain(**links)
-    model.forward = forward
-    return model
+@pytest.mark.parametrize("clustered", [False, True])
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_static_quantisation_does_no_more_harm_than_to_a_dense_layer(
+    kind, form, per_channel, clustered, tmp_path
+):
+    def error(model):
+        batches = iter([{"x": x}])
+        data = types.SimpleNamespace(get_next=lambda: next(batches, None))
+        export(model, x, tmp_path / "a", input_names="x")
+        quantize_static(tmp_path / "a", tmp_path / "b", data, per_channel=per_channel)
+        return np.std(run(str(tmp_path / "b"), x) - link(x).array)
 
-
-def input_shapes(proto):
-    dims = (value.type.tensor_type.shape.dim for value in proto.graph.input)
-    return [tuple(size.dim_param or size.dim_value for size in shape) for shape in dims]
+    link, x = make_link(kind, 512, 128, 8), randn(8, 512)
+    if clustered:
+        link = cluster_weights(link, randn(99, 512))
+    assert error(link) < 2 * error(link.to_linear())
 
 
 def pooled(link):
@@ -132,8 +132,11 @@ def pooled(link):
 @pytest.mark.parametrize(
     "make, shape, cause",
     [
-        (pooled, (1, 3, 12), r"Reshape is given a constant, \[1, -1, 5\]"),
-        (lambda link: chainer.Sequential(link, L.Scale(W_shape=5)), (4, 12), "BroadcastTo"),
+        (
+            lambda link: model_of(lambda x: link(x) + np.eye(len(x), 5, dtype="f"), link=link),
+            (4, 12),
+            "Add is given a constant",
+        ),
         (lambda link: model_of(lambda x: link(x) / len(x), link=link), (1, 12), "MulConstant|Div"),
         (lambda link: model_of(lambda x: sum(map(link, x)), link=link), (2, 1, 12), "loop"),
         (
@@ -153,10 +156,36 @@ def test_a_batch_size_that_the_trace_baked_in_is_fixed_aloud(make, shape, cause)
     assert_close(run(proto, x), model(x))
 
 
+@pytest.mark.parametrize("batch", [1, 3, 5])
+@pytest.mark.parametrize(
+    "make",
+    [
+        pooled,
+        lambda link: chainer.Sequential(lambda x: link(x, 2), L.Scale(2, 5, bias_term=True)),
+        lambda link: model_of(lambda x: x.reshape(len(x) * 3, x.shape[1], 4).reshape(x.shape)),
+        lambda link: model_of(lambda x: F.concat([x, np.ones((len(x), 1, 12), "f")])),
+        lambda link: model_of(lambda x: x + F.embed_id(np.arange(x.shape[1]), TABLE)),
+        lambda link: model_of(lambda x: x + chainer.Variable(TABLE)[: x.shape[1]]),
+        lambda link: model_of(lambda x: F.tile(x[:, :1], (1, x.shape[1], 1))),
+    ],
+)
+def test_sizes_that_the_model_reads_from_its_inputs_stay_free(make, batch):
+    model, x = make(make_link("tile")), randn(4, 7, 12)
+    assert input_shapes(export(model, randn(batch, 3, 12))) == [("batch", 3, 12)]
+    assert_close(run(export(model, randn(batch, 3, 12), input_shapes=("b", "t", 12)), x), model(x))
+
+
+TABLE = randn(40, 12)
+
+
 def test_axes_that_the_user_names_are_checked_too(tmp_path):
     link, x = make_link("tile"), randn(1, 3, 12)
-    with pytest.raises(ValueError, match=r"outputs differ .* shapes \[\(2, 3, 12\)\]"):
-        export(pooled(link), x, tmp_path / "m.onnx", input_shapes=("batch", 3, 12))
+    with pytest.raises(
+        ValueError, match=r"differ .* \[\(2, 3, 12\)\].*Constant.* the inputs' sizes"
+    ):
+        export(
+            model_of(lambda x: x * len(x)), x, tmp_path / "m.onnx", input_shapes=("batch", 3, 12)
+        )
     assert not list(tmp_path.iterdir())
     model = model_of(lambda x: link(x, 2), link=link)
     proto, x = export(model, x, input_shapes=("batch", "time", 12)), randn(4, 9, 12)
@@ -180,12 +209,64 @@ def test_inputs_with_batches_of_their_own(rows):
 
 
 def test_an_invalid_graph_is_not_written(tmp_path):
-    link = make_link("tile")
-    model = model_of(lambda x: F.sum(link(x), 1), link=link)
-    with pytest.warns(UserWarning, match="tested only"):  # noqa: SIM117 (Python 3.8)
-        with pytest.raises(ValueError, match="not valid at opset 13"):
-            export(model, randn(2, 12), tmp_path / "m.onnx", opset_version=13)
+    def convert(params):
+        return [onnx.helper.make_node("Add", params.input_names, params.output_names)]
+
+    with pytest.raises(ValueError, match="not valid at opset 17, in Chainer's Exp"):
+        export(model_of(F.exp), randn(2, 12), tmp_path / "m", external_converters={"Exp": convert})
     assert not list(tmp_path.iterdir())
+
+
+def test_a_converter_of_the_users_own_is_used_and_checked():
+    def converter(kind):
+        def convert(params):
+            from onnx_chainer.onnx_helper import GraphBuilder
+
+            graph, factor = GraphBuilder(), params.context.add_const(np.float32(3), "factor")
+            graph.op(kind, [graph.op("Neg", params.input_names), factor])
+            return graph.nodes(params.output_names)
+
+        return {"Triple": convert}
+
+    class Triple(chainer.Function):
+        def forward(self, inputs):
+            return (-3 * inputs[0],)
+
+    pytest.importorskip("onnx_chainer.export")
+    model, x = model_of(lambda x: F.tanh(Triple()(Triple()(F.sin(x))))), randn(2, 3)
+    assert_close(run(export(model, x, external_converters=converter("Mul")), x), model(x))
+    with pytest.raises(ValueError, match="Chainer's Triple gives other values"):
+        export(model, x, external_converters=converter("Add"))
+    with pytest.raises(ValueError, match="cannot export Chainer's Triple: there is no converter"):
+        export(model, x)
+
+
+def test_the_file_is_what_protobuf_would_write():
+    model = chainer.Sequential(make_link("array", 120, 300), L.BatchNormalization(300))
+    with tempfile.TemporaryFile() as file:
+        proto = export(model, randn(2, 120), file, graph_name="net")
+        file.seek(0)
+        assert onnx.load_model_from_string(file.read()) == proto and proto.graph.name == "net"
+    onnx.checker.check_model(proto, full_check=True)
+
+
+def test_a_model_that_is_too_large_is_refused_before_it_runs(monkeypatch):
+    monkeypatch.setattr(writing, "MOST_BYTES", 1000)
+    with pytest.raises(ValueError, match=r"take 1,240 bytes.*at most 2 GiB"):
+        export(model_of(pytest.fail, link=L.Linear(30, 10)), randn(1, 30))
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"opset_version": 6}, "from 7 to .*, not 6"),
+        ({"input_shapes": ("batch", 13)}, r"inputs have shapes \[\(2, 12\)\]"),
+        ({"input_names": ["a", "b"]}, "takes 1 names"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        export(make_link("tile"), randn(2, 12), **options)
 
 
 @pytest.mark.parametrize("opset", range(7, 12))
@@ -260,13 +341,12 @@ def test_a_training_graph_says_that_it_is_unchecked():
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
-    def disk_full(proto, file):
-        file.write(b"half")
+    def disk_full(file):
         raise OSError("No space left on device")
 
     link, x, path = make_link("tile"), randn(2, 12), tmp_path / "m.onnx"
     export(link, x, path)
-    monkeypatch.setattr(onnx, "save", disk_full)
+    monkeypatch.setattr(os, "fsync", disk_full)
     with pytest.raises(OSError, match="No space"):
         export(make_link("tile"), x, path)
     assert_close(run(str(path), x), link(x))

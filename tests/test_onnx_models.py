@@ -3,21 +3,18 @@
 import chainer
 import chainer.functions as F
 import chainer.links as L
-import minilm
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
+from onnx_helpers import input_shapes, model_of, run, run_all
 from reference import assert_close, make_link, randn
-from test_onnx import input_shapes, model_of, run
 
+from benchmarks.tools import gpt2, minilm
+from chainer_sharedlinear import cluster_weights
 from chainer_sharedlinear.onnx import export
 
 pytestmark = pytest.mark.filterwarnings("error:the (file fixes|model keeps)")
-
-
-def run_all(proto, **inputs):
-    session = onnxruntime.InferenceSession(proto.SerializeToString())
-    return dict(zip((y.name for y in session.get_outputs()), session.run(None, inputs)))
 
 
 @pytest.mark.parametrize("order", ["ab", "ba", "aba", "xb"])
@@ -128,18 +125,32 @@ def test_a_state_that_the_file_cannot_keep_is_pointed_out(used):
         assert_close(run(proto, words), model(words))
 
 
+CONFIG = {"missing": np.float32(-9999)}
+
+
 @pytest.mark.parametrize("padding", [0, 1, -1, 4999])
 @pytest.mark.parametrize("example", [[17, 4000, 23], [0, 0, 0]])
-def test_a_baked_padding_mask_is_refused(padding, example):
+def test_a_baked_padding_mask_is_refused(device, padding, example):
     def bag(words):
         return F.sum(embed(words) * (words.array != padding).astype("f")[..., None], 1)
 
-    embed = L.EmbedID(5000, 4)
+    embed = L.EmbedID(5000, 4).to_device(device)
     with pytest.raises(ValueError, match=r"outputs differ.*pass a mask"):
-        export(model_of(bag, embed=embed), np.array([example], "i"))
+        export(model_of(bag, embed=embed), device.send(np.array([example], "i")))
 
 
-@pytest.mark.parametrize("real", [lambda a: a != 0, lambda a: a > 0])
+@pytest.mark.parametrize(
+    "real",
+    [
+        lambda a: a != 0,
+        lambda a: a > 0,
+        lambda a: a != -999,
+        lambda a: a[:, :1] < 1e6,
+        lambda a: abs(a) < 500,
+        lambda a: np.not_equal(CONFIG["missing"], a),
+        lambda a: ~np.isin(a, [-77, -88]),
+    ],
+)
 def test_so_is_one_for_floats(real):
     with pytest.raises(ValueError, match="outputs differ"):
         export(model_of(lambda x: (x + 1) * real(x.array).astype("f")), np.full((2, 9), 3, "f"))
@@ -172,3 +183,86 @@ def test_one_wrong_integer_in_thousands_is_noticed():
 
     with pytest.raises(ValueError, match="outputs differ"):
         export(model_of(forward), randn(1, 5000, 2))
+
+
+def test_gpt2_stores_its_tied_head_once(monkeypatch):
+    for name, size in {"WORDS": 2000, "POSITIONS": 8, "WIDTH": 24}.items():
+        monkeypatch.setattr(gpt2, name, size)
+    model, words = gpt2.GPT2(2), np.random.randint(2000, size=(5, 6), dtype="i")
+    for param in model.params():
+        param.array += randn(*param.shape) / 5
+    proto = export(model, words[:1])
+    assert_close(run(proto, words), model(words))
+    assert proto.ByteSize() < 1.5 * model.word.W.array.nbytes + 4 * model.blocks.count_params()
+
+
+@pytest.mark.parametrize("clustered", [False, True])
+def test_a_transposed_view_is_stored_once_too(clustered):
+    model, x = chainer.Sequential(L.Linear(300, 100), F.tanh, L.Linear(100, 300)), randn(99, 300)
+    model[2].W.array = model[0].W.array.T
+    model = cluster_weights(model, x, bits=3) if clustered else model
+    proto = export(model, x[:1])
+    assert_close(run(proto, x), model(x))
+    assert proto.ByteSize() < (0.25 if clustered else 1.1) * model[0].W.array.nbytes
+
+
+@pytest.mark.parametrize("opset", [7, 11, 17])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_clustered_model_exports_with_its_codes(device, dtype, opset, tmp_path):
+    with chainer.using_config("dtype", dtype):
+        model = chainer.Sequential(L.Linear(301, 201), F.relu, make_link("array", 201, 301))
+    model[0].W.array[3, 4:7] = 0.6, -20, 20  # for the second and third lists
+    x = randn(99, 301, dtype=dtype)
+    small = cluster_weights(model.to_device(device), x, bits=3)
+    proto = export(small, device.send(x[:1]), opset_version=opset)
+    assert_close(run(proto, x), small(device.send(x)))
+    assert (proto.ByteSize() < small.count_params() * (0.7 + 0.025 * x.itemsize)) == (opset >= 11)
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+    onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    left = {node.op_type for node in onnx.load(tmp_path / "loaded.onnx").graph.node}
+    assert left.isdisjoint({"TopK", "ScatterElements", "Mul"})
+
+
+@pytest.mark.parametrize("labels", [(), (np.zeros(2, "i"),)])
+def test_a_classifier_exports_its_predictor(labels):
+    model, x = L.Classifier(make_link("tile")), randn(2, 12)
+    assert_close(run(export(model, (x, *labels)), x), model.predictor(x))
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "BiLSTM", "GRU", "BiGRU", "RNNTanh", "BiRNNReLU"])
+def test_n_step_rnns_on_sequences_of_one_length(kind):
+    def forward(x):
+        *states, ys = rnn(*[None] * (1 + ("LSTM" in kind)), F.separate(x))
+        return (*states, F.stack(ys))
+
+    rnn, x = getattr(L, f"NStep{kind}")(2, 4, 5, 0), randn(3, 6, 4)
+    with pytest.warns(UserWarning, match="fixes a batch size.*a loop over the batch"):
+        proto = export(model_of(forward, rnn=rnn), randn(3, 6, 4), input_names="x")
+    for ours, theirs in zip(run_all(proto, x=x).values(), forward(x)):
+        assert_close(ours, theirs)
+
+
+def test_a_network_for_images_of_any_size():
+    def forward(x):
+        pooled, places = F.max_pooling_2d(net.down(x), 2, return_indices=True)
+        h = F.unpooling_2d(net.up(pooled), 2, cover_all=False)
+        spread = F.upsampling_2d(pooled, places, 2, cover_all=False)
+        return F.concat([F.resize_images(it, x.shape[2:]) for it in (h, spread)])
+
+    down, up = L.Convolution2D(3, 4, 3, 2, 1), L.Deconvolution2D(4, 2, 4, 2, 1)
+    net, x = model_of(forward, down=down, up=up), randn(2, 3, 21, 14)
+    proto = export(net, randn(1, 3, 16, 16), input_shapes=("batch", 3, "height", "width"))
+    assert_close(run(proto, x), net(x))
+
+
+@pytest.mark.gpu
+def test_an_lstm_on_a_gpu_that_is_not_the_current_one():
+    if chainer.backends.cuda.cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    model, x = L.LSTM(6, 4).to_device("@cupy:1"), randn(3, 6)
+    with pytest.warns(UserWarning, match="keeps a state"):
+        proto = export(model, model.device.send(x))
+    assert_close(run(proto, x), model.to_device("@numpy")(x))

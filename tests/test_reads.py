@@ -1,6 +1,8 @@
 """A model that uses a link's W other than by calling the link."""
 
+import contextlib
 import functools
+import warnings
 
 import chainer
 import chainer.functions as F
@@ -34,40 +36,37 @@ def with_method(source, make=lambda: L.Linear(6, 6)):
     return names["Net"](a=make(), b=make(), stack=chainer.ChainList(make()))
 
 
+@pytest.mark.filterwarnings("error:.* names both")
 @pytest.mark.parametrize(
-    "source, read",
+    "source, named",
     [
         ("return F.linear(h, self.a.W.T)", {"/a"}),
         ("return h @ self['b'].W.array", {"/b"}),
         ("return self.stack[0].W.shape[1]", {"/stack/0"}),
-        ("link = self.a; return self.b(h) + link.W[0]", {"/a"}),
+        ("link = self.a; return self.b(h) + link.W[0]", {"/a", "/b"}),
         ("return (lambda: self.b.W)()", {"/b"}),
-        ("return transposed(self.a, h)", {"/a"}),
         ("return getattr(self.b, 'W')", {"/b"}),
         ("return [link.W for link in self.stack]", {"/stack/0"}),
         ("return (self.a if h else self.b).W", {"/a", "/b"}),
-        ("return self.a(h), [link.W for link in self.children()]", {"/a", "/b", "/stack/0"}),
         ("return h.b.W", {"/b"}),
-        ("return h.W", {"/a", "/b", "/stack/0"}),
-        ("return self.a.W.dtype, self.a.W.shape[0], self.a.b, self.b.W.array is None", set()),
-        ("self.a.W.array[...] = np.ones(self.a.W.shape)", set()),
-        ("self.a.W.update_rule.enabled = False", set()),
+        ("return h[: h.H, : h.W]", set()),
+        ("return self.a(h)", set()),
     ],
 )
-def test_a_read_in_a_method_that_is_never_called(source, read):
-    model = with_method(source)
-    for path in ("/a", "/b", "/stack/0"):
-        if path in read:
-            with pytest.raises(ValueError, match=f"convert {path}: Net.other reads its W"):
-                share_weights(model, randn(20, 6), {path: 2})
-        else:
-            assert share_weights(model, randn(20, 6), {path: 2}).count_params() == 108
+def test_a_read_in_a_method_that_is_never_called(source, named):
+    model, x = with_method(source), randn(20, 6)
+    small = share_weights(model, x, max_error=1e9)
+    assert {path for path, link in small.namedlinks() if type(link) is L.Linear} == named
     shared = with_method(source, lambda: make_link("tile", 6, 6))
-    if read:
-        with pytest.raises(ValueError, match=f"convert {min(read)}: Net.other reads its W"):
-            unshare_weights(shared)
-    else:
+    for path in ("/a", "/b", "/stack/0"):
+        with warns_if(path in named, f"{path} is shared as asked, but Net.other names both"):
+            assert share_weights(model, x, {path: 2}).count_params() == 108
+    with warns_if(named, "gets a wider W, but Net.other names both it and W"):
         assert unshare_weights(shared).count_params() == 126
+
+
+def warns_if(expected, message):
+    return pytest.warns(UserWarning, match=message) if expected else contextlib.nullcontext()
 
 
 def test_another_class_may_have_a_W_of_its_own():
@@ -133,9 +132,10 @@ def test_a_read_on_a_path_that_only_the_converted_model_takes():
 )
 def test_other_routes_to_the_weights(route):
     dense, shared = L.Linear(6, 6), make_link("tile", 6, 6)
-    with pytest.raises(ValueError, match="reads its W"):
+    with pytest.raises(ValueError, match=r"reads its W|does more than call it"):
         share_weights(Sequential(dense, route(dense)), randn(9, 6), {dense: 2})
-    with pytest.raises(ValueError, match="reads its W"):
+    with warnings.catch_warnings(), pytest.raises((ValueError, UserWarning), match=r"reads? its W"):
+        warnings.simplefilter("error")
         unshare_weights(Sequential(shared, route(shared)))
 
 

@@ -1,5 +1,7 @@
 """The forms of x, and how they are cut into batches."""
 
+import collections
+import itertools
 import tracemalloc
 
 import chainer
@@ -8,17 +10,18 @@ import chainer.links as L
 import numpy as np
 import pytest
 from chainer import Sequential, datasets, iterators
+from helpers import correlated
 from reference import assert_close, randn, state
 from small_models import Halves, Model, gap, mlp
-from test_from_linear import correlated
 
 from chainer_sharedlinear import (
     SharedLinear,
     distill,
     share_weights,
+    summary,
 )
-from chainer_sharedlinear.models import batching
-from chainer_sharedlinear.models.observing import Reservoir
+from chainer_sharedlinear.calibration import batching
+from chainer_sharedlinear.calibration.recording import Reservoir
 
 
 def first_of_each(model, batch):
@@ -36,6 +39,10 @@ FORMS = {
     "iterator": lambda x: (iterators.SerialIterator(x, 64), None),
     "threads": lambda x: (iterators.MultithreadIterator(x, 64, repeat=False), None),
     "own iterator": lambda x: (Halves(x), None),
+    "rows": lambda x: (list(x), None),
+    "pairs": lambda x: ([(row, 0) for row in x], None),
+    "labelled, with no forward": lambda x: (datasets.TupleDataset(x, np.arange(len(x))), None),
+    "own batches": lambda x: (collections.OrderedDict(enumerate(np.split(x, 10))).values(), None),
 }
 
 
@@ -44,7 +51,7 @@ def test_every_form_of_x_gives_the_same_fit_and_distills(device, form):
     dense, x = L.Linear(12, 5).to_device(device), correlated(300, 12)
     given, forward = FORMS[form](x)
     small = share_weights(dense, given, {dense: 3}, forward=forward)
-    if form != "own iterator":  # which holds out other samples
+    if not form.startswith("own"):  # which holds out other samples
         assert_close(small.W, share_weights(dense, x, {dense: 3}).W)
     assert gap(small, dense, x) < 1.1 * gap(
         SharedLinear.from_linear(dense, x, n_shares=3), dense, x
@@ -148,11 +155,15 @@ class Endless(chainer.dataset.Iterator):
         return list(randn(3, 24))
 
 
+class Serial(iterators.SerialIterator):
+    pass
+
+
 def noisy(x):
     return datasets.TransformDataset(x, lambda row: row + randn(24))
 
 
-@pytest.mark.parametrize("make", [lambda x: Endless(), noisy, Halves])
+@pytest.mark.parametrize("make", [lambda x: Endless(), noisy, Halves, lambda x: Serial(x, 50)])
 def test_no_result_depends_on_the_global_seed_or_waits_for_ever(make):
     model, x, results = L.Linear(24, 4), make(randn(200, 24)), []
     for seed in (1, 2):
@@ -173,3 +184,60 @@ def test_the_passes_over_x_do_not_grow_with_depth(depth):
 
     small = share_weights(model, randn(150, 8), ratio=2, forward=forward)
     assert 2 * small.count_params() <= model.count_params() and sum(calls) <= 40 * 150
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [lambda x: x, lambda x: (x, x[:, 0]), lambda x: {"x": x}, lambda x: [(it, 0) for it in x]],
+)
+def test_a_generator_of_batches_even_if_it_reuses_its_buffer(pack):
+    def batches():
+        for buffer[...] in np.split(x, 10):
+            yield pack(buffer)
+
+    model, other, x, buffer = L.Linear(6, 3), L.Linear(6, 3), randn(200, 6), randn(20, 6)
+    expected = np.mean((other(x) - model(x)).array ** 2 / model(x).array.var(0))
+    once = batches()
+    assert summary(other, model, once).error == pytest.approx(expected, 1e-4)
+    with pytest.raises(ValueError, match="read only once"):
+        summary(other, model, once)
+
+
+def test_an_endless_generator_is_read_only_so_far():
+    model, count = L.Linear(6, 3), itertools.count()
+    share_weights(model, (randn(1000, 6) for _ in count), {model: 2})
+    assert next(count) == 9
+
+
+def test_a_list_of_host_sequences_goes_to_the_models_device(device):
+    model = Model(lambda m, xs: m.out(F.stack([F.mean(x, 0) for x in xs])), out=L.Linear(8, 3))
+    xs = [randn(2 + i % 3, 8) for i in range(40)]
+    for x in (xs, [(it, 0) for it in xs]):
+        assert share_weights(model.to_device(device), x, {model.out: 2}).out.W.device == device
+
+
+class Graphs:
+    def __init__(self, x):
+        self.x = x
+
+
+@pytest.mark.parametrize(
+    "wrap, unwrap",
+    [
+        (lambda x: x, lambda x: x),
+        (lambda x: (x, np.zeros(3)), lambda x: x[0]),
+        (list, lambda rows: np.stack([row.__isub__(1) for row in rows])),
+        (Graphs, lambda batch: batch.x),
+    ],
+)
+def test_a_forward_may_change_its_batch_in_place(wrap, unwrap):
+    def forward(model, batch):
+        x = unwrap(batch)
+        x *= 3
+        return model(x)
+
+    model, x = mlp(), randn(60, 24)
+    before = x.copy()
+    assert summary(model, model, wrap(x), forward=forward).error == 0
+    assert share_weights(model, wrap(x), {model[0]: 2}, forward=forward)[0].n_shares == 2
+    assert np.array_equal(x, before)

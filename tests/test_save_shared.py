@@ -2,7 +2,9 @@
 
 import io
 import os
+import warnings
 import zipfile
+import zlib
 from pathlib import Path
 
 import chainer
@@ -11,12 +13,16 @@ import chainer.links as L
 import numpy as np
 import pytest
 from chainer import Sequential, serializers
+from helpers import saved, tied_language_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_close, make_link, randn, state
-from test_cluster import saved, tied_language_model
+from small_models import Model
 
 from chainer_sharedlinear import cluster_weights, distill, load_shared, save_shared, share_weights
+from chainer_sharedlinear.files import reading
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes and links")
 
 
 def net(lazy=False):
@@ -29,7 +35,7 @@ def small():
     np.random.seed(0)
     model, x = net(), randn(200, 61)
     model(x)
-    return cluster_weights(share_weights(model, x, {model[0]: 2}), x, bits=3)
+    return cluster_weights(share_weights(model, x, {model[0]: 2}), x, bits=4)
 
 
 @pytest.mark.parametrize("lazy", [False, True])
@@ -42,15 +48,30 @@ def test_a_loaded_model_is_the_saved_one_and_saves_the_same(device, small, lazy,
         np.testing.assert_equal(dict(np.load(saved(loaded))), dict(file))
 
 
-def test_the_format_by_its_description(small):
+def test_the_format_by_its_description():
+    W = randn(41, 51)
+    W[3, 4], W[5, 6], W[7, 8] = 9, -500, 500
+    model = Sequential(L.Linear(51, 41, initialW=W), L.BatchNormalization(41))
+    small = cluster_weights(model, randn(200, 51), bits=8)
     file = np.load(saved(small))
-    table, codes, rows, columns = (file[f"1/W:{k}"] for k in ("table", "codes", "rows", "columns"))
-    W = np.empty(file["1/W:shape"], "f")
-    for i, j in np.ndindex(W.shape):
-        W[i, j] = np.float32(table[codes[i, j // 3], j % 3]) * rows[i] * columns[j]
-    W.flat[file["1/W:places"]] = file["1/W:exceptions"]
-    assert W.tobytes() == small[3].W.array.tobytes()
-    assert np.array_equal(file["2/avg_mean:exact"], small[1].avg_mean)
+    (_, height, width), steps = file["0/W:like"].shape, file["0/W:steps"]
+    stream = io.BytesIO(zlib.decompress(file["0/W:codes"].tobytes()))
+    codes = [it - 8 for byte in stream.read((W.size + 1) // 2) for it in divmod(byte, 16)]
+    codes = [np.frombuffer(stream.read(1), "i1").item() if it == -8 else it for it in codes]
+    planes = [stream.read(codes.count(-128)) for _ in range(4)]
+    unsigned = (int.from_bytes(bytes(it), "little") for it in zip(*planes))
+    wider = [-(it + 1) // 2 if it % 2 else it // 2 for it in unsigned]
+    assert min(wider) < 0 < max(wider)
+    codes = [wider.pop(0) if it == -128 else it for it in codes]
+    for i, j in np.ndindex(height, width):
+        W[i, j] = np.float32(codes[i * width + j]) * steps[i] * steps[height + j]
+    assert W.tobytes() == small[0].W.array.tobytes() and not stream.read()
+    assert file[":packed"] == 2 and np.array_equal(file["1/avg_var:exact"], small[1].avg_var)
+
+
+def test_a_file_from_the_second_release_of_the_format():
+    model = load_shared(Path(__file__).parent / "saved/packed2.npz", L.Linear(3, 3))
+    assert model.W.array.tolist() == [[0, 14, -28], [4, -8, 254], [-32, 100000, 1]]
 
 
 def test_a_file_from_the_first_release_of_the_format():
@@ -65,8 +86,14 @@ def test_a_file_from_the_first_release_of_the_format():
 def test_weights_trained_after_clustering_are_saved_as_they_are(small):
     model = small.copy("copy")
     model[3].W.array[4, 4] = np.nextafter(model[3].W.array[4, 4], np.float32(9))
-    assert {"0/W:codes", "1/W:exact"} <= set(np.load(saved(model)))
-    assert state(load_shared(saved(model), net())) == state(model)
+    with pytest.warns(UserWarning, match=r"10,800 weights have changed .* \(/1/W\)") as caught:
+        file = saved(model).getvalue()
+    assert {"0/W:codes", "1/W:exact"} <= set(np.load(io.BytesIO(file))) and len(caught) == 1
+    assert state(load_shared(io.BytesIO(file), net())) == state(model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for skip in ((), "/1"):
+            saved(cluster_weights(model, randn(99, 61), skip=skip))
 
 
 def transposed():
@@ -77,12 +104,19 @@ def transposed():
 
 def twice():
     link = L.Linear(80, 80)
-    return chainer.Chain(a=link, b=link)
+    return Model(lambda m, x: m.a(m.b(x)), a=link, b=link)
 
 
-@pytest.mark.parametrize("make", [tied_language_model, transposed, twice])
-def test_a_tied_array_is_stored_once_and_stays_tied(make):
-    small, untied = cluster_weights(make()), make()
+@pytest.mark.parametrize(
+    "make, x",
+    [
+        (tied_language_model, np.arange(200, dtype="i")),
+        (transposed, randn(99, 200)),
+        (twice, randn(99, 80)),
+    ],
+)
+def test_a_tied_array_is_stored_once_and_stays_tied(make, x):
+    small, untied = cluster_weights(make(), x, bits=5), make()
     for link in untied.children():
         link.W.array = link.W.array.copy()
     assert [key.partition(":")[2] for key in np.load(saved(small))].count("codes") == 1
@@ -94,7 +128,7 @@ def test_a_tied_array_is_stored_once_and_stays_tied(make):
 
 def test_tied_and_clustered_weights_stay_both_when_distilled():
     model, x = transposed(), randn(300, 200)
-    small = cluster_weights(model, bits=2)
+    small = cluster_weights(model, x, bits=2)
     tuned = distill(small, model, x)
     assert state(tuned) != state(small) and np.shares_memory(tuned[0].W.array, tuned[2].W.array)
     assert {"1/W:codes", "0/W:transposed"} <= set(np.load(saved(tuned)))
@@ -116,6 +150,7 @@ def test_load_npz_fails_and_loads_nothing(small, strict):
         assert state(model) == before
 
 
+@posix
 def test_a_failed_write_leaves_the_old_file(small, tmp_path, monkeypatch):
     def disk_full(file, **entries):
         file.write(b"PK")
@@ -132,6 +167,48 @@ def test_a_failed_write_leaves_the_old_file(small, tmp_path, monkeypatch):
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
     with pytest.raises(FileNotFoundError, match=r"nowhere.model\.npz"):
         save_shared(tmp_path / "nowhere/model.npz", small)
+
+
+@pytest.mark.skipif(
+    not hasattr(os, "geteuid") or os.geteuid(), reason="only root can give a file away"
+)
+def test_a_file_that_is_replaced_keeps_its_owner(tmp_path):
+    path = tmp_path / "model.npz"
+    path.touch()
+    os.chown(path, 1234, 4321)
+    save_shared(path, L.Linear(2, 2))
+    assert (path.stat().st_uid, path.stat().st_gid) == (1234, 4321) and path.stat().st_size
+
+
+@posix
+def test_a_new_file_gets_the_usual_mode(tmp_path):
+    (tmp_path / "usual").touch()
+    save_shared(tmp_path / "model", L.Linear(2, 2))
+    assert (tmp_path / "model").stat().st_mode == (tmp_path / "usual").stat().st_mode
+
+
+@pytest.mark.parametrize("kind", ["parameter", "persistent"])
+def test_the_size_limit_grows_with_all_that_the_model_saves(kind, monkeypatch):
+    monkeypatch.setattr(reading, "ALWAYS_READ", 0)
+    model, lazy = L.Linear(500, 500, initialW=0), L.Linear(500)
+    if kind == "persistent":
+        model, lazy = chainer.Link(), chainer.Link()
+        model.add_persistent("mask", np.zeros((500, 500)))
+        lazy.add_persistent("mask", None)
+    assert state(load_shared(saved(model), model)) == state(model)
+    with pytest.raises(ValueError, match=r"too large for this model.*build it with its sizes"):
+        load_shared(saved(model), lazy)
+
+
+@pytest.mark.parametrize("key, message", [("1/W", "only 10,800 values"), ("9/W", "no place for")])
+def test_a_shape_is_checked_before_anything_is_decoded(small, key, message):
+    """Decoding would fail with another message, since the codes are missing."""
+    parts = {"like": np.empty((0, 10**4, 10**4), "f"), "steps": np.ones(2 * 10**4, "f")}
+    file = changed(
+        small, {f"{key}:{k}": v for k, v in {**parts, "codes": np.ones(1, "u1")}.items()}
+    )
+    with pytest.raises(ValueError, match=message):
+        load_shared(file, net())
 
 
 def test_python_objects_are_refused():
@@ -151,12 +228,13 @@ def changed(model, changes):
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({":packed": 2}, "format 2; update"),
-        ({"1/W:table": None}, "damaged at /1/W: it has the parts"),
-        ({"1/W:table": np.zeros((9, 3), "e")}, r"do not fit together: table float16\[9, 3\]"),
-        ({"1/W:codes": np.zeros((90, 7), "u1")}, "do not fit together"),
-        ({"1/W:places": np.uint32([10**6]), "1/W:exceptions": np.ones(1, "f")}, "do not fit"),
-        ({"1/W:shape": [10**6, 10**6]}, "its shape is"),
+        ({":packed": 3}, "format 3; update"),
+        ({"1/W:steps": None}, "damaged at /1/W: it has the parts"),
+        ({"1/W:steps": np.zeros(9, "f")}, r"do not fit together: .* steps \(9,\)"),
+        ({"1/W:like": np.zeros((0, 90, 120), "i")}, "do not fit together"),
+        ({"1/W:codes": np.zeros(90, "u1")}, "damaged at /1/W: its codes do not inflate"),
+        ({"1/W:codes": np.frombuffer(zlib.compress(b"\x88" * 5399), "u1")}, "codes are too few"),
+        ({"1/W:codes": np.frombuffer(zlib.compress(b"\x88" * 5401), "u1")}, "codes do not end"),
         ({"1/b:exact": None, "1/b:tied": "nothing"}, "tied to 'nothing'"),
         ({"1/b:exact": None}, "cannot load /1: the file has no b"),
         ({"1/b:exact": np.array([{}])}, "damaged.*pickle"),
@@ -189,3 +267,20 @@ def test_any_damage_is_noticed_or_harmless(small, where, flip):
     except ValueError:
         return
     assert flip and state(loaded) == state(small)
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"table": np.zeros((9, 3), "e")}, r"do not fit together: table float16\[9, 3\]"),
+        ({"codes": np.zeros((90, 7), "u1")}, "do not fit together"),
+        ({"places": np.uint32([10**6]), "exceptions": np.ones(1, "f")}, "do not fit"),
+        ({"shape": [10**6, 10**6]}, "its shape is"),
+    ],
+)
+def test_a_file_of_version_1_whose_parts_are_wrong(changes, message):
+    entries, file = dict(np.load(Path(__file__).parent / "saved/packed1.npz")), io.BytesIO()
+    np.savez(file, **{**entries, **{f"a/W:{part}": it for part, it in changes.items()}})
+    dense = chainer.Chain(a=L.Linear(5, 2), b=L.Linear(2, 5), c=L.Linear(3, 1), d=L.Linear(1))
+    with pytest.raises(ValueError, match=message):
+        load_shared(io.BytesIO(file.getvalue()), dense)

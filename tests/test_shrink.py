@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import warnings
 
 import chainer
 import chainer.functions as F
@@ -9,16 +10,15 @@ import chainer.links as L
 import numpy as np
 import pytest
 from chainer import Sequential, datasets
+from helpers import correlated
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import host, make_link, randn, state
+from reference import randn, state
 from small_models import Model, gap, mlp
-from test_from_linear import correlated
 
 from chainer_sharedlinear import (
     SharedLinear,
     distill,
-    save_shared,
     share_weights,
     summary,
     unshare_weights,
@@ -59,14 +59,14 @@ def test_the_layer_that_matters_least_is_shrunk_most(quiet):
 def test_the_choice_is_the_best_there_is(sizes, tightness):
     rng, ns = np.random.default_rng(0), (1, 2, 3, 12)
     weights = dict(enumerate(sizes))
-    harms = {i: {n: rng.random() * (n - 1) for n in ns} for i in weights}
+    costs = {i: {n: rng.random() * (n - 1) for n in ns} for i in weights}
     room = int(sum(sizes) * (1 + 11 * tightness) // 12)
     plans = (
         p for p in itertools.product(ns, repeat=len(sizes)) if sum(np.divide(sizes, p)) <= room
     )
-    best = min(plans, key=lambda plan: sum(harms[i][n] for i, n in enumerate(plan)))
+    best = min(plans, key=lambda plan: sum(costs[i][n] for i, n in enumerate(plan)))
     layers = [
-        budget.Options(np.array(ns), size // np.array(ns), np.array([*harms[i].values()]))
+        budget.Options(np.array(ns), size // np.array(ns), np.array([*costs[i].values()]))
         for i, size in weights.items()
     ]
     assert tuple(budget.choose(layers, room)) == best
@@ -82,10 +82,12 @@ class Awkward(chainer.Chain):
         return F.linear(self.hooked(self.read(self.big(x))), self.read.W.T)
 
 
-def test_what_cannot_be_converted_stays_dense_and_the_table_says_why(capsys):
+def test_what_cannot_be_converted_stays_dense_and_the_log_says_why(capsys, caplog):
+    caplog.set_level("INFO", "chainer_sharedlinear")
     small = share_weights(Awkward(), randn(99, 24), ratio=2, progress=True)
     assert [type(link) for link in small.children()] == [SharedLinear] + [L.Linear] * 3
     output = capsys.readouterr().err
+    assert "/idle stays as it is: the model did not call it on x" in caplog.messages
     for text in ("100%", "link hook WeightStandardization", "reads its W", "did not call it"):
         assert text in output
     share_weights(Awkward(), randn(99, 24), ratio=2)
@@ -139,16 +141,22 @@ def run_only(model, x):
 @pytest.mark.parametrize(
     "call, error, message",
     [
-        (lambda m: share_weights(m, X), TypeError, "pass ratio="),
+        (lambda m: share_weights(m, X, ratio=2, max_error=1), TypeError, "max_error or ratio, not"),
+        (lambda m: share_weights(m, X, {m[0]: 2}, max_error=1), TypeError, "or n_shares, not both"),
+        (lambda m: share_weights(m, X, max_error=0), ValueError, "above 0, .* not 0"),
+        (lambda m: share_weights(m, X[:1]), ValueError, "2 or more samples"),
         (lambda m: share_weights(m, X, ratio=0.1), ValueError, "at least 1, .* not 0.1"),
         (lambda m: share_weights(m, X, ratio=np.nan), ValueError, "not nan"),
         (lambda m: share_weights(m, X, ratio="10"), TypeError, "a number, not '10'"),
         (lambda m: share_weights(m, X[:0], ratio=2), ValueError, "no samples"),
-        (lambda m: share_weights(m, iter(X), ratio=2), TypeError, "read only once"),
-        (lambda m: share_weights(m, datasets.TupleDataset(X, X), ratio=2), ValueError, "forward="),
+        (lambda m: share_weights(m, iter([]), ratio=2), ValueError, "read only once"),
+        (
+            lambda m: share_weights(m, datasets.TupleDataset(X, X, X), ratio=2),
+            ValueError,
+            "forward=",
+        ),
         (lambda m: share_weights(m, X[:, :5], ratio=2), ValueError, "does not run on x.*5 != 24"),
         (lambda m: share_weights(m + Sequential(F.sum), X, ratio=2), ValueError, "loss will not"),
-        (lambda m: share_weights(m, list(X), ratio=2), ValueError, "a list is one argument"),
         (lambda m: share_weights(m, X, {m[0]: 2}, forward=run_only), ValueError, "no arrays"),
         (lambda m: share_weights(m, X, ratio=2, batch_size=0), ValueError, "batch_size must be"),
         (lambda m: share_weights(m, X, ratio=2, loss=np.subtract), ValueError, "holds one number"),
@@ -169,44 +177,12 @@ def test_bad_requests(call, error, message):
         call(mlp())
 
 
-def test_summary():
-    tied = make_link("array", 12, 12)
-    model = Sequential(tied, L.Bias(shape=12), make_link("repeat"), L.Linear(3), tied)
-    assert [line.split() for line in summary(model).splitlines()[1:]] == [
-        ["/0", "12", "12", "3", "array", "60"],
-        [f"/{model[2].name}", "12", "5", "3", "repeat", "25"],
-        [f"/{model[3].name}", "lazy", "3", "1", "dense", "3"],
-        ["other", "12"],
-        ["total", "100", "2.4x", "fewer", "than", "the", "dense", "model's", "236"],
-    ]
-
-
-def figure(text, label):
-    return float(re.search(f"{label}: ([0-9.,e-]+)", text)[1].replace(",", ""))
-
-
-def test_summary_against_the_original(device, tmp_path):
-    model, x = mlp().to_device(device), correlated(700, 24)
-    small = share_weights(model, x, ratio=3)
-    text, (ours, theirs) = (
-        summary(small, model, x),
-        (host(m(device.send(x))) for m in (small, model)),
-    )
-    error = np.mean((ours - theirs) ** 2) / theirs.var(0).mean()
-    assert figure(text, "variance") == pytest.approx(error, 0.01)
-    agreement = 100 * np.mean(ours.argmax(1) == theirs.argmax(1))
-    assert figure(text, "top class") == pytest.approx(agreement, abs=0.01)
-    save_shared(tmp_path / "small", small)
-    assert figure(text, "file") == (tmp_path / "small").stat().st_size and figure(text, "time") > 0
-    assert "file" in summary(small, model) and "time" not in summary(small, model)
-
-
 def test_the_closing_error_is_from_samples_that_were_not_fitted(capsys):
     model, x = L.Linear(400, 50), randn(100, 400)  # so few that the fit learns them by heart
     small = share_weights(model, x, {model: 2}, progress=True)
-    closing = figure(capsys.readouterr().err, "variance")
-    fresh = figure(summary(small, model, randn(2000, 400)), "variance")
-    assert figure(summary(small, model, x), "variance") < fresh / 2
+    closing = float(re.search(r"held-out samples, .*variance: (.*)", capsys.readouterr().err)[1])
+    fresh = summary(small, model, randn(2000, 400)).error
+    assert summary(small, model, x).error < fresh / 2
     assert closing == pytest.approx(fresh, 0.3)
 
 
@@ -236,7 +212,7 @@ def test_columns_on_different_scales_count_alike():
     def ns(unit):
         np.random.seed(0)
         model = Model(lambda m, x: F.concat([unit * m.a(x), m.b(x)]), a=mlp(), b=mlp())
-        return summary(share_weights(model, correlated(500, 24), ratio=4))
+        return summary(share_weights(model, correlated(500, 24), ratio=4)).layers
 
     assert ns(1) == ns(1024)
 
@@ -275,3 +251,38 @@ def test_a_link_that_is_kept_dense_may_be_lazy():
     model = Model(lambda m, x: m.used(x), used=L.Linear(24, 8), idle=L.Linear(3))
     small = share_weights(model, randn(50, 24), {model.idle: 1}, ratio=2)
     assert small.idle.W.array is None and 2 * small.used.W.size <= model.used.W.size
+
+
+@pytest.mark.parametrize("loss", ["squared", "softmax"])
+def test_the_smallest_model_within_an_error(device, loss):
+    model = Sequential(L.Linear(6, 200), F.tanh, L.Linear(200, 100)).to_device(device)
+    x, new = randn(2000, 6), randn(2000, 6)
+    sizes = []
+    for max_error in (0.01, 0.1):
+        small = share_weights(model, x, max_error=max_error, loss=loss)
+        assert max_error / 5 < summary(small, model, new, loss=loss).error < 1.2 * max_error
+        sizes.append(small.count_params())
+    assert model.count_params() > sizes[0] > sizes[1]
+
+
+def test_a_model_that_cannot_be_shared_within_the_default_error_stays_as_it_is():
+    model = mlp()
+    with pytest.warns(UserWarning, match="no layer could be shared within max_error=0.003"):
+        assert state(share_weights(model, randn(500, 24))) == state(model)
+
+
+def test_an_error_goal_spares_the_links_that_are_held_at_one():
+    model = mlp()
+    small = share_weights(model, randn(99, 24), {model[0]: 1}, max_error=1e3)
+    assert [type(link) for link in small[::2]] == [L.Linear, SharedLinear, SharedLinear]
+
+
+@pytest.mark.parametrize("size", [{"ratio": 2}, {"n_shares": {"/": 2}}])
+def test_a_size_that_costs_much_gives_a_warning(size):
+    model = L.Linear(24, 100)
+    with pytest.warns(UserWarning, match=r"the result's error is 0\.[3-6]") as caught:
+        share_weights(model, randn(500, 24), progress=False, **size)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        share_weights(model, randn(500, 2) @ randn(2, 24), **size)

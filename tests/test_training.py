@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from chainer import initializers, link_hooks, optimizer_hooks, optimizers
 from chainer.utils.type_check import InvalidType
+from helpers import Static
 from reference import (
     assert_acts_as_dense,
     assert_close,
@@ -153,18 +154,6 @@ def test_debug_mode_finds_nan_in_inference():
     with chainer.using_config("debug", True), chainer.no_backprop_mode():  # noqa: SIM117
         with pytest.raises(RuntimeError, match="NaN is detected"):
             make_link("tile")(np.full((1, 12), np.nan, "f"))
-
-
-class Static(chainer.Chain):
-    def __init__(self, link, axes):
-        super().__init__()
-        self.axes = axes
-        with self.init_scope():
-            self.link = link
-
-    @chainer.static_graph
-    def forward(self, x):
-        return self.link(x, self.axes)
 
 
 @pytest.mark.parametrize("shape", [(4, 12), (2, 3, 12)])

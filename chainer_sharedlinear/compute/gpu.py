@@ -17,7 +17,7 @@ import cupy
 import numpy
 from cupy.cuda import cublas, runtime
 
-from ..checks import Array
+from ..checks import Array, ceil_div
 from ..layout import Layout, check_countable
 from ..pattern import REPEAT, TILE, Pattern, Table
 from .ops import Cast, Fold, Matmul, Sizes
@@ -175,9 +175,9 @@ def _pack(a: Array, k: int) -> int:
 
 
 def _launch(name: str, rows: int, columns: int, arguments: tuple[Any, ...]) -> None:
-    threads = -(-rows // ROWS) * columns
+    threads = ceil_div(rows, ROWS) * columns
     if threads:
-        _kernel(name)((-(-threads // BLOCK),), (BLOCK,), arguments)
+        _kernel(name)((ceil_div(threads, BLOCK),), (BLOCK,), arguments)
 
 
 @cupy.memoize(for_each_device=True)

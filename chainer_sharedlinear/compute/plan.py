@@ -15,7 +15,7 @@ from chainer import config
 from chainer.backends import cuda
 from chainer.utils.type_check import InvalidType
 
-from ..checks import Array, check_shapes, dtype_fault, split_shape, wrong_width
+from ..checks import Array, ceil_div, check_shapes, dtype_fault, split_shape, wrong_width
 from ..layout import Layout, check_countable
 from ..pattern import Table
 from . import cpu
@@ -48,8 +48,8 @@ class Plan:
             raise wrong_width(x_shape, width, f"in_size, {in_size}")
         check_shapes(W_shape, b_shape)
         (out_size, k), rows = W_shape, math.prod(batch_shape)
-        if k != -(-width // n):
-            raise InvalidType(f"W has {-(-width // n)} columns", f"W has shape {W_shape}")
+        if k != ceil_div(width, n):
+            raise InvalidType(f"W has {ceil_div(width, n)} columns", f"W has shape {W_shape}")
         check_countable("the width", k * n)
         self.ops = ops = _gpu() if issubclass(array_type, cuda.ndarray) else _CPU
         sizes = Sizes(rows, width, k, out_size, kind)

@@ -1,4 +1,7 @@
-"""Chooses each layer's ``n``, so that the model fits a budget of weights with the least harm."""
+"""Chooses each layer's ``n``, so that the model fits a budget of weights at the least cost.
+
+A choice's cost is the estimated increase in the loss.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,9 @@ from typing import Callable, NamedTuple, Sequence
 
 import numpy
 
+from ..checks import ceil_div
 from ..compute.cpu_folds import fold
-from .fitter import Fitter
+from .layer import Fitter
 from .search import allows
 
 STRIDE = 2.5  # the ratio between two sizes that are measured
@@ -16,24 +20,24 @@ RESOLUTION = 4000  # sizes of the whole that are told apart
 
 
 class Options(NamedTuple):
-    """A layer's choices, from the dense one down: each ``n``, its weights, and its harm."""
+    """A layer's choices, from the dense one down: each ``n``, its weights, and its cost."""
 
     ns: numpy.ndarray
     sizes: numpy.ndarray
-    harms: numpy.ndarray
+    costs: numpy.ndarray
 
 
 def useful_ns(width: int) -> list[int]:
     """For each number of columns that a search can reach, the least ``n`` that gives it."""
-    ns = numpy.unique(-(-width // numpy.arange(1, width + 1)))
+    ns = numpy.unique(ceil_div(width, numpy.arange(1, width + 1)))
     return [n for n in ns.tolist() if allows(width, n)]
 
 
 def size_at(shape: tuple[int, int], n: int) -> int:
-    return shape[0] * -(-shape[1] // n)
+    return shape[0] * ceil_div(shape[1], n)
 
 
-def harm_meter(
+def cost_meter(
     fitter: Fitter, x: numpy.ndarray, gradients: numpy.ndarray, effort: float
 ) -> Callable[[int], float]:
     """For an ``n``, the mean of ``(g . (shared outputs - dense outputs))²`` over the rows of ``x``.
@@ -56,7 +60,7 @@ def harm_meter(
 
 
 def estimate(shape: tuple[int, int], budget: int, measure: Callable[[int], float]) -> Options:
-    """The harm for each ``n`` that is in the budget: a few measured, the rest interpolated."""
+    """The cost for each ``n`` that is in the budget: a few measured, the rest interpolated."""
     sizes = {n: size_at(shape, n) for n in useful_ns(shape[1])}
     shared = [n for n in sizes if n > 1 and sizes[n] <= budget]
     tried = shared[:1]
@@ -64,37 +68,40 @@ def estimate(shape: tuple[int, int], budget: int, measure: Callable[[int], float
         last = sizes[tried[-1]]
         if n == shared[-1] or (last > NEGLIGIBLE * budget and last >= STRIDE * sizes[n]):
             tried.append(n)
-    harms = numpy.nan_to_num([measure(n) for n in tried], nan=numpy.inf).clip(1e-300, 1e200)
-    # Fewer weights never do less harm, whatever the noise of a measurement says.
-    harms = numpy.maximum.accumulate(harms) * 1.001 ** numpy.arange(len(harms))
+    costs = numpy.nan_to_num([measure(n) for n in tried], nan=numpy.inf).clip(1e-300, 1e200)
+    # Fewer weights never cost less, whatever the noise of a measurement says.
+    costs = numpy.maximum.accumulate(costs) * 1.001 ** numpy.arange(len(costs))
     at, known = (-numpy.log([sizes[n] for n in ns]) for ns in (shared, tried))
-    curve = numpy.exp(numpy.interp(at, known, numpy.log(harms))) if tried else []
+    curve = numpy.exp(numpy.interp(at, known, numpy.log(costs))) if tried else []
     ns = [1, *shared]
     return Options(numpy.array(ns), numpy.array([sizes[n] for n in ns]), numpy.array([0, *curve]))
 
 
-def choose(layers: Sequence[Options], budget: int) -> list[int]:
-    """The ``n`` for each layer that gives the least sum of harms within ``budget`` weights."""
-    sizes, harms, steps = numpy.zeros(1, numpy.int64), numpy.zeros(1), []
+def choose(layers: Sequence[Options], budget: int, acceptable: float = 0) -> list[int]:
+    """The ``n`` for each layer that gives the least sum of costs within ``budget`` weights.
+
+    If that sum can be ``acceptable``, the fewest weights for which it is.
+    """
+    sizes, costs, steps = numpy.zeros(1, numpy.int64), numpy.zeros(1), []
     for layer in layers:
-        sizes, harms = (
+        sizes, costs = (
             (sizes[:, None] + layer.sizes).ravel(),
-            (harms[:, None] + layer.harms).ravel(),
+            (costs[:, None] + layer.costs).ravel(),
         )
-        kept = _worth_keeping(sizes, harms, budget)
-        sizes, harms = sizes[kept], harms[kept]
+        kept = _worth_keeping(sizes, costs, budget)
+        sizes, costs = sizes[kept], costs[kept]
         steps.append(kept)
-    ns, plan = [], -1
+    ns, plan = [], next(iter(numpy.flatnonzero(costs <= acceptable)), -1)
     for layer, kept in zip(reversed(layers), reversed(steps)):
         plan, option = divmod(int(kept[plan]), len(layer.ns))
         ns.append(int(layer.ns[option]))
     return ns[::-1]
 
 
-def _worth_keeping(sizes: numpy.ndarray, harms: numpy.ndarray, budget: int) -> numpy.ndarray:
+def _worth_keeping(sizes: numpy.ndarray, costs: numpy.ndarray, budget: int) -> numpy.ndarray:
     """By size: the smallest plan, and the best of about each size that beats every smaller one."""
-    order = numpy.lexsort((harms, sizes))[: numpy.count_nonzero(sizes <= budget)]
-    record = numpy.minimum.accumulate(harms[order])
+    order = numpy.lexsort((costs, sizes))[: numpy.count_nonzero(sizes <= budget)]
+    record = numpy.minimum.accumulate(costs[order])
     order = order[numpy.diff(record, prepend=numpy.inf) < 0]
     best_of_size = numpy.diff(sizes[order] * RESOLUTION // budget, append=RESOLUTION + 1) > 0
     best_of_size[0] = True

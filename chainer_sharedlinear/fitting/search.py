@@ -1,7 +1,7 @@
-"""Finds the pattern under which ``fit.fit_weights`` loses least. Host arrays only.
+"""Finds the pattern under which ``least_squares.fit_weights`` loses least. Host arrays only.
 
-First, inputs with similar weights are grouped. Then pairs of inputs trade groups wherever that
-lowers the error left after fitting. The notation is that of ``fit``, with ``X`` transposed.
+First, inputs with similar weights are grouped. Then pairs of inputs swap groups wherever that
+lowers the error left after fitting. The notation is that of ``least_squares``, with ``X`` transposed.
 
 Where ``n`` does not divide the width, inputs that are always 0 fill the groups up. They are
 numbered after the real ones, and being fewer than ``n``, never make a whole group.
@@ -11,26 +11,27 @@ from __future__ import annotations
 
 import numpy
 
-from .fit import Inputs, row_slices
-from .trades import Grouping
+from ..checks import ceil_div
+from .least_squares import Inputs, row_slices
+from .swaps import Grouping
 
 MOST_PAIRS = 2**32  # of a group and an input, all of which the first grouping compares
 RANK = 256  # directions of the output that the search looks at
 CANDIDATES = 500  # inputs weighed in one round; not 512, whose transposes thrash the cache
 ROUNDS = 400  # at most
-PATIENCE = 5  # rounds in a row without a good trade, after which the search ends
+PATIENCE = 5  # rounds in a row without a good swap, after which the search ends
 WORK = 5e11  # multiply-adds after which a large layer stops early
 
 
 def allows(width: int, n: int) -> bool:
-    return n == 1 or width * -(-width // n) <= MOST_PAIRS
+    return n == 1 or width * ceil_div(width, n) <= MOST_PAIRS
 
 
 def check_allowed(width: int, n: int) -> None:
     if not allows(width, n):
         raise ValueError(
             f"in_size {width} is too wide for a pattern search at n_shares {n}: in_size squared "
-            f"over n_shares is {width * -(-width // n):,}, and the limit is {MOST_PAIRS:,}"
+            f"over n_shares is {width * ceil_div(width, n):,}, and the limit is {MOST_PAIRS:,}"
         )
 
 
@@ -40,7 +41,7 @@ def find_pattern(weights: numpy.ndarray, inputs: Inputs, n: int, effort: float) 
     ``effort`` is the part of ``ROUNDS`` and ``WORK`` that may be spent.
     """
     samples, width = inputs.X.shape
-    k = -(-width // n)
+    k = ceil_div(width, n)
     groups = _group_similar(weights, inputs.variance + inputs.ridge, n)
     affordable = int(effort * WORK / ((k + CANDIDATES) ** 2 * (min(samples, width) + k + RANK)))
     if k > 1 and affordable * CANDIDATES >= width:  # fewer rounds would not reach most inputs
@@ -101,7 +102,7 @@ def _improve(
     weights: numpy.ndarray,
     rounds: int,
 ) -> numpy.ndarray:
-    """In each round, weigh all trades among some inputs, and make the best ones."""
+    """In each round, weigh all swaps among some inputs, and make the best ones."""
     (X, ridge), n, width = inputs.compact, groups.shape[1], groups.size
     T = _covariance_times(weights, X, ridge)
     noise = 1e-9 * float(numpy.vdot(T, weights))
@@ -115,7 +116,7 @@ def _improve(
         if idle == PATIENCE:
             break
         while pairs:
-            trial = best.traded(*places[numpy.transpose(pairs)])
+            trial = best.swapped(*places[numpy.transpose(pairs)])
             if trial.explained > best.explained:
                 best = trial
                 break
@@ -131,7 +132,7 @@ def _with_fillers(a: numpy.ndarray, width: int) -> numpy.ndarray:
 def _disjoint_pairs(
     gains: numpy.ndarray, group: numpy.ndarray, noise: float
 ) -> list[tuple[int, int]]:
-    """The best trades, in order, that touch no group twice."""
+    """The best swaps, in order, that touch no group twice."""
     partner, gain = gains.argmax(axis=1), gains.max(axis=1)
     pairs = []
     touched: set[int] = set()

@@ -3,61 +3,75 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Iterable, Sequence, Tuple
+from typing import Iterable, Sequence, Tuple
 
-import chainer
 import numpy
-import onnx
 from onnx import numpy_helper
-from onnx_chainer.export import format_customized_shapes
 
-from .graph import Shape, with_shapes
-from .tracing import Trace, trace
-from .verify import ModelFails, Subject
+from . import probes
+from .example import ModelFails, Shape
+from .graph import Graph
+from .tracing import Trace
+from .translation import Translator
+from .verify import Case, Checker, Disagrees
 
 Groups = Tuple[Tuple[int, ...], ...]  # of inputs, by their positions
 
 
-def checked(
-    traced: Trace, model: chainer.Link, x: Any, declared: Any, options: dict[str, Any]
-) -> onnx.ModelProto:
+def checked(translator: Translator, declared: list[Shape] | None) -> Graph:
     """The graph with the ``declared`` input shapes, or with as many batch axes as hold."""
-    subject = Subject(model, x, traced.returned)
-    fixed = [a.shape for a in subject.arrays]
-    shapes = fixed if declared is None else format_customized_shapes(x, declared)
-    proto = with_shapes(traced.proto, shapes)
-    if options.get("train") or any(node.domain for node in proto.graph.node):
-        cause = "in training mode" if options.get("train") else "with operators of its own"
+    example = translator.example
+    fixed, checker = [a.shape for a in example.arrays], Checker(example)
+    shapes = fixed if declared is None else declared
+    resized = checker.cases(probes.other_sizes(example.arrays, shapes), skip_failures=True)
+    graph = translator.graph(shapes, _other_trace(translator, resized))
+    if example.train or any(node.domain for node in graph.skeleton.graph.node):
+        cause = "in training mode" if example.train else "with operators of its own"
         _warn(f"a graph {cause} cannot be checked against the model; its inputs are {shapes}")
-        return proto
-    trials = subject.other_values() + subject.other_sizes(shapes)
-    subject.compare(proto, subject.cases(trials, skip_failures=True))
-    if subject.keeps_state():
+        return graph
+    cases = checker.cases([example.arrays, *probes.other_values(example)], skip_failures=True)
+    try:
+        checker.compare(graph, cases + resized)
+    except Disagrees as error:
+        cause = _cause(error, translator, checker, shapes)
+        raise ValueError(f"{error.summary}: {cause}" if cause else str(error)) from None
+    if checker.keeps_state():
         _warn(
             "the model keeps a state between calls, but the file starts each run from the present "
             "one; export a whole sequence, or take the state as inputs and return it"
         )
     if declared is not None:
-        return proto
+        return graph
 
-    batched = [i for i, a in enumerate(subject.arrays) if _has_batch(a)]
-    free, failures = [], []
+    batched = [i for i, a in enumerate(example.arrays) if _has_batch(a)]
+    free: list[int] = []
+    failures: list[ValueError] = []
     for groups in _groupings(batched, fixed):
         candidate = _naming_batches(fixed, groups)
-        probes = subject.other_sizes(candidate)
         try:
-            cases = subject.cases(probes)
-            freer = with_shapes(traced.proto, candidate)
-            subject.compare(freer, cases)
+            resized = checker.cases(probes.other_sizes(example.arrays, candidate))
+            freer = translator.graph(candidate, _other_trace(translator, resized))
+            checker.compare(freer, cases + resized)
         except ValueError as error:
-            failures.append((error, probes[-1]))
+            failures.append(error)
         else:
-            proto, shapes, free = freer, candidate, [i for group in groups for i in group]
+            graph, shapes, free = freer, candidate, [i for group in groups for i in group]
             break
     if len(free) < len(batched):
-        cause = _cause(failures, subject, options)
-        _warn(f"the file fixes a batch size, and takes only inputs of shapes {shapes}: {cause}")
-    return proto
+        failure = min(failures, key=lambda it: isinstance(it, ModelFails))
+        cause = (
+            _cause(failure, translator, checker, fixed) if isinstance(failure, Disagrees) else ""
+        )
+        _warn(
+            f"the file fixes a batch size, and takes only inputs of shapes {shapes}: "
+            f"{cause or failure}"
+        )
+    return graph
+
+
+def _other_trace(translator: Translator, resized: list[Case]) -> Trace | None:
+    """At sizes that are all unlike the example's, as the last probe's are."""
+    return translator.trace(resized[-1][0]) if resized else None
 
 
 def _has_batch(x: numpy.ndarray) -> bool:
@@ -77,31 +91,44 @@ def _naming_batches(shapes: Sequence[Shape], groups: Groups) -> list[Shape]:
     return [(names[i], *shape[1:]) if i in names else shape for i, shape in enumerate(shapes)]
 
 
-def _cause(failures: list[tuple[ValueError, Any]], subject: Subject, options: dict) -> str:
-    """If the model takes other sizes, a trace at one of them shows what the graph has baked in."""
-    for error, inputs in failures:
-        if not isinstance(error, ModelFails):
-            graphs = (
-                trace(subject.model, subject.packed(x), options).proto.graph
-                for x in (subject.arrays, inputs)
-            )
-            return _first_difference(*graphs) or str(error)
-    return str(failures[0][0])
+def _cause(
+    error: Disagrees, translator: Translator, checker: Checker, shapes: Sequence[Shape]
+) -> str:
+    """A trace on the inputs that failed shows what the graph has baked in, if anything."""
+    ours, theirs = translator.traced, translator.trace(error.inputs)
+    if not ours.is_like(theirs):
+        return "the model calls other functions there, as in a loop over the batch or an if"
+    sizes = [[a.shape for a in it.inputs.values()] for it in (ours, theirs)]
+    graph, other = (
+        translator.graph(sizes[0], theirs, ours),
+        translator.graph(sizes[1], ours, theirs),
+    )
+    difference = _first_difference(graph, other)
+    if difference and sizes[0] != sizes[1]:
+        return f"{difference} that depends on the inputs' sizes"
+    if difference:
+        return (
+            f"{difference} that depends on the inputs' values; a trace keeps whatever is computed "
+            "from x.array, so pass a mask as an input of its own"
+        )
+    function = checker.first_wrong_function(other, error.inputs)
+    return f"Chainer's {function} gives other values than its ONNX form" if function else ""
 
 
-def _first_difference(ours: onnx.GraphProto, theirs: onnx.GraphProto) -> str | None:
-    if [node.op_type for node in ours.node] != [node.op_type for node in theirs.node]:
-        return "the model calls other functions at another size, as in a loop over the batch"
-    values = [{it.name: numpy_helper.to_array(it) for it in g.initializer} for g in (ours, theirs)]
-    for node, twin in zip(ours.node, theirs.node):
-        function = f"Chainer's {node.name.split('_')[0]}"
-        if node.attribute != twin.attribute:
-            return f"{function} has an option that depends on it"
+def _first_difference(ours: Graph, theirs: Graph) -> str:
+    values = [
+        {**{it.name: numpy_helper.to_array(it) for it in g.skeleton.graph.initializer}, **g.arrays}
+        for g in (ours, theirs)
+    ]
+    for node, twin in zip(ours.skeleton.graph.node, theirs.skeleton.graph.node):
+        function = f"Chainer's {node.name.partition('/')[0].rpartition('_')[0]}"
+        if (node.op_type, node.attribute) != (twin.op_type, twin.attribute):
+            return f"{function} has an option"
         for a, b in ((values[0].get(i), values[1].get(j)) for i, j in zip(node.input, twin.input)):
-            if a is not None and b is not None and (a.shape, a.tobytes()) != (b.shape, b.tobytes()):
+            if a is not None and b is not None and not numpy.array_equal(a, b, equal_nan=True):
                 shown = a.tolist() if a.size < 8 else f"of shape {a.shape}"
-                return f"{function} is given a constant, {shown}, that depends on it"
-    return None
+                return f"{function} is given a constant, {shown},"
+    return ""
 
 
 def _warn(message: str) -> None:

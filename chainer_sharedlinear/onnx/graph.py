@@ -1,105 +1,129 @@
-"""Edits a traced graph into one that runtimes accept and optimise."""
+"""A valid ONNX model, whose large arrays are kept apart from it so that none is copied."""
 
 from __future__ import annotations
 
-import copy
-from typing import Any, Sequence, Tuple, Union
+import re
+from typing import Any, Mapping, NamedTuple, Sequence
 
+import chainer
+import numpy
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
+from ..calibration.outputs import on_host
 from ..checks import one_line
-from .layer import TRANSPOSED_W
+from .converters import Context
+from .example import Shape, free_axes
+from .tracing import Trace
 
-Shape = Tuple[Union[int, str, None], ...]  # a name or None stands for any size
-
-
-def tidy(proto: onnx.ModelProto, inputs: list[str], outputs: list[str]) -> None:
-    # Runtimes refuse an IR version newer than they are, and do not optimise weights that are
-    # also listed as inputs (which IR version 4 made optional).
-    proto.ir_version = max(4, onnx.helper.find_min_ir_version_for(proto.opset_import[:1]))
-    graph = proto.graph
-    _keep(graph.input, [value for value in graph.input if value.name in inputs])
-    _keep(graph.output, sorted(graph.output, key=lambda value: outputs.index(value.name)))
-    _store_constants_once(graph)
+LARGE = 64  # values, from which an array stays out of the skeleton
 
 
-def store_transposed(graph: onnx.GraphProto) -> None:
+class Graph(NamedTuple):
+    skeleton: onnx.ModelProto  # with no initializers but the small constants
+    arrays: dict[str, numpy.ndarray]  # the other initializers
+    parameters: list[str]  # those of them that are the model's
+    returned: list[str]  # the outputs' names, in the order in which the model returns them
+    computed: dict[str, Any]  # what the model computed for some values, in the trace
+
+    @classmethod
+    def assemble(
+        cls,
+        g: Context,
+        traced: Trace,
+        shapes: Sequence[Shape],
+        domains: Mapping[str, int],
+        computed: dict[str, Any],
+    ) -> Graph:
+        """Raises ``ValueError`` unless it is valid."""
+        model, nodes = g.parameters, _needed(g.nodes, list(traced.outputs))
+        used = {name for node in nodes for name in node.input}
+        arrays = {name: a for name, a in g.constants.items() if name in used}
+        if model.stored:
+            nodes = _store_transposed(nodes, arrays, list(computed))
+        else:
+            arrays = {**{name: on_host(model.arrays[name])[0] for name in model.names}, **arrays}
+        apart = {name: a for name, a in arrays.items() if a.size >= LARGE or name in model.arrays}
+        small = [
+            numpy_helper.from_array(a, name) for name, a in arrays.items() if name not in apart
+        ]
+        is_free = any(map(free_axes, shapes))
+        inputs = [_declare(*it, shape) for it, shape in zip(traced.inputs.items(), shapes)]
+        outputs = [
+            _declare(name, y, [None] * y.ndim if is_free else y.shape)
+            for name, y in traced.outputs.items()
+        ]
+        imports = [helper.make_opsetid(*it) for it in {"": g.opset, **domains}.items()]
+        skeleton = helper.make_model(
+            helper.make_graph(nodes, "Graph", inputs, outputs, small),
+            opset_imports=imports,
+            # Runtimes refuse an IR version newer than they are. Before 4, weights are inputs too.
+            ir_version=max(4, helper.find_min_ir_version_for(imports[:1])),
+            producer_name="Chainer",
+            producer_version=chainer.__version__,
+        )
+        parameters = [name for name in apart if name in model.arrays]
+        return cls(_inferred(skeleton, apart), apart, parameters, traced.returned, computed)
+
+    def without_parameters(self) -> Graph:
+        """With those as further inputs."""
+        arrays = dict(self.arrays)
+        for name in self.parameters:
+            array = arrays.pop(name)
+            self.skeleton.graph.input.append(_declare(name, array, array.shape))
+        return self._replace(arrays=arrays, parameters=[])
+
+
+def blamed(error: BaseException) -> str:
+    """A message from ONNX or its runtime, after the Chainer function whose node it names."""
+    found = re.search(r"([A-Za-z]\w*)_\d+/\d+", str(error))
+    return f"in Chainer's {found[1]} ({one_line(error)})" if found else f"({one_line(error)})"
+
+
+def _declare(name: str, like: Any, shape: Sequence[Any]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(like.dtype), shape)
+
+
+def _needed(nodes: list[onnx.NodeProto], outputs: list[str]) -> list[onnx.NodeProto]:
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.output):
+            wanted.update(node.input)
+            kept.append(node)
+    return kept[::-1]
+
+
+def _store_transposed(
+    nodes: list[onnx.NodeProto], arrays: dict[str, numpy.ndarray], named: list[str]
+) -> list[onnx.NodeProto]:
     """Store ``W`` as ``MatMul`` takes it, or onnxruntime's quantiser would pass it over."""
-    ours = [node for node in graph.node if node.doc_string == TRANSPOSED_W]
-    others = [node for node in graph.node if node.doc_string != TRANSPOSED_W]
-    turned = {node.input[0] for node in ours} & {tensor.name for tensor in graph.initializer}
-    turned -= {name for node in others for name in node.input}  # or it would be stored twice
-    for tensor in graph.initializer:
-        if tensor.name in turned:
-            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).T, tensor.name))
-    renamed = {node.output[0]: node.input[0] for node in ours if node.input[0] in turned}
-    for node in others:
-        node.input[:] = [renamed.get(name, name) for name in node.input]
-    _keep(graph.node, [node for node in graph.node if renamed.keys().isdisjoint(node.output)])
+    turning = {
+        node.output[0]: node.input[0]
+        for node in nodes
+        if node.op_type == "Transpose" and list(node.attribute[0].ints) == [1, 0]
+    }
+    # One that is also used as it is would be stored twice.
+    as_is = {name for node in nodes if node.output[0] not in turning for name in node.input}
+    turned = {
+        new: old
+        for new, old in turning.items()
+        if old in arrays and old not in as_is and new not in named
+    }
+    arrays.update({name: arrays[name].T for name in turned.values()})
+    for node in nodes:
+        node.input[:] = [turned.get(name, name) for name in node.input]
+    return [node for node in nodes if node.output[0] not in turned]
 
 
-def drop_unused_values(graph: onnx.GraphProto, keep_parameters: bool) -> None:
-    used = {name for node in graph.node for name in node.input}
-    for i in reversed(range(len(graph.initializer))):
-        name = graph.initializer[i].name
-        if name not in used and not (keep_parameters and name.startswith("param_")):
-            del graph.initializer[i]
-
-
-def with_shapes(traced: onnx.ModelProto, shapes: Sequence[Shape]) -> onnx.ModelProto:
-    """A copy whose inputs have these shapes. Raises ``ValueError`` unless it is valid ONNX."""
-    proto = copy.deepcopy(traced)
-    for value, shape in zip(proto.graph.input, shapes):
-        kind = value.type.tensor_type.elem_type
-        value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, kind, shape))
-    if any(map(free_axes, shapes)):
-        for value in proto.graph.output:
-            for size in value.type.tensor_type.shape.dim:
-                size.Clear()
+def _inferred(skeleton: onnx.ModelProto, arrays: dict[str, numpy.ndarray]) -> onnx.ModelProto:
+    """With the shapes that ONNX can work out. Meanwhile, the arrays pass for inputs."""
+    count = len(skeleton.graph.input)
+    skeleton.graph.input.extend(_declare(name, a, a.shape) for name, a in arrays.items())
     try:
-        proto = onnx.shape_inference.infer_shapes(proto)
-        onnx.checker.check_model(proto, full_check=True)
+        skeleton = onnx.shape_inference.infer_shapes(skeleton)
+        onnx.checker.check_model(skeleton, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise ValueError(
-            f"the graph is not valid at opset {proto.opset_import[0].version} (onnx_chainer "
-            f"writes 7 to 11): {one_line(error)}"
-        ) from None
-    return proto
-
-
-def free_axes(shape: Shape) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if size is None or isinstance(size, str)]
-
-
-def turn_weights_into_inputs(proto: onnx.ModelProto) -> None:
-    graph, describe = proto.graph, onnx.helper.make_tensor_value_info
-    weights = [tensor for tensor in graph.initializer if not tensor.doc_string]
-    graph.input.extend(describe(w.name, w.data_type, w.dims) for w in weights)
-    _keep(graph.initializer, [tensor for tensor in graph.initializer if tensor.doc_string])
-
-
-def _store_constants_once(graph: onnx.GraphProto) -> None:
-    """As initializers, since ``Constant`` nodes can hold no integers before opset 9."""
-    by_content: dict[bytes, str] = {}
-    renamed: dict[str, str] = {}
-    nodes, outputs = [], {value.name for value in graph.output}
-    for node in graph.node:
-        is_tensor = node.op_type == "Constant" and node.attribute[0].name == "value"
-        if not is_tensor or node.output[0] in outputs:
-            node.input[:] = [renamed.get(name, name) for name in node.input]
-            nodes.append(node)
-            continue
-        tensor, name = node.attribute[0].t, node.output[0]
-        tensor.ClearField("name")
-        renamed[name] = by_content.setdefault(tensor.SerializeToString(), name)
-        if renamed[name] == name:
-            tensor.name, tensor.doc_string = name, "constant"
-            graph.initializer.append(tensor)
-    _keep(graph.node, nodes)
-
-
-def _keep(field: Any, items: list[Any]) -> None:
-    items = copy.deepcopy(items)
-    del field[:]
-    field.extend(items)
+        opset = skeleton.opset_import[0].version
+        raise ValueError(f"the graph is not valid at opset {opset}, {blamed(error)}") from None
+    del skeleton.graph.input[count:]
+    return skeleton

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-import types
-from typing import Iterator, List, Sequence
+from typing import Iterator, Sequence
 
-import chainer
 import numpy
 
-from ..models.reach import is_a, members_of, nested_code, variables_of
-from .graph import Shape, free_axes
+from .example import Example, Inputs, Shape, free_axes
+from .sentinels import compared_with
 
-Inputs = List[numpy.ndarray]
-MOST_MARKERS = 24
+MOST_SENTINELS = 24  # for one input
 
 
-def other_values(example: Inputs, model: chainer.Link) -> Iterator[Inputs]:
-    """Ordinary values, and then those that a model may treat apart, such as padding."""
-    rng = numpy.random.default_rng(0)
+def other_values(example: Example) -> Iterator[Inputs]:
+    """Ordinary values, and then those that the model may treat apart, such as padding."""
+    rng, arrays = numpy.random.default_rng(0), example.arrays
     for _ in range(2):
-        yield [_like(a, a.shape, rng) for a in example]
-    for i, a in enumerate(example):
-        for marker in (0, -1) if a.dtype.kind == "f" else _markers(model):
-            if a.dtype.kind == "f" or _holds(a.dtype, marker):
-                inputs = [_like(other, other.shape, rng) for other in example]
-                inputs[i][_some_places(a.shape, rng)] = marker
-                yield inputs
+        yield [_like(a, a.shape, rng) for a in arrays]
+    for i, (a, found) in enumerate(zip(arrays, compared_with(example))):
+        usual = [0, -1] if a.dtype.kind == "f" else [0, 1, -1]
+        held = dict.fromkeys(value for value in usual + found if _holds(a.dtype, value))
+        for sentinel in list(held)[:MOST_SENTINELS]:
+            inputs = [_like(other, other.shape, rng) for other in arrays]
+            inputs[i][_some_places(a.shape, rng)] = sentinel
+            yield inputs
 
 
 def other_sizes(example: Inputs, shapes: Sequence[Shape]) -> Iterator[Inputs]:
@@ -57,22 +55,8 @@ def _some_places(shape: tuple[int, ...], rng: numpy.random.Generator) -> numpy.n
     return places
 
 
-def _holds(dtype: numpy.dtype, marker: int) -> bool:
-    if dtype.kind == "b":
-        return marker in (0, 1)
-    return numpy.iinfo(dtype).min <= marker <= numpy.iinfo(dtype).max
-
-
-def _markers(model: chainer.Link) -> list[int]:
-    """The usual numbers for padding, and the integers in the model's own code and attributes."""
-    found: list[object] = [0, 1, -1]
-    for link in model.links():
-        own = {} if type(link).__module__.startswith("chainer") else members_of(type(link))
-        for value in (*own.values(), *vars(link).values()):
-            if not is_a(value, types.FunctionType):
-                found += [value] * bool(own or link is model)
-            elif not str(value.__module__).startswith("chainer."):
-                found += [it for code in nested_code(value.__code__) for it in code.co_consts]
-                found += variables_of(value).values()
-    integers = (int(it) for it in found if isinstance(it, (int, numpy.integer)))
-    return list(dict.fromkeys(integers))[:MOST_MARKERS]
+def _holds(dtype: numpy.dtype, value: float) -> bool:
+    if dtype.kind == "f":
+        return True
+    low, high = (0, 1) if dtype.kind == "b" else (numpy.iinfo(dtype).min, numpy.iinfo(dtype).max)
+    return low <= value <= high

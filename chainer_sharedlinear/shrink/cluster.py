@@ -1,149 +1,143 @@
-"""Shares the weights of any model through codebooks, so that its file is small."""
+"""Rounds the weights of any model to a grid, so that its file is small."""
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, Iterable
 
 import chainer
-import numpy
 
-from ..checks import HOST
-from ..fitting.clustering import cluster
-from ..fitting.codebook import ENTRIES, RUNS, Codebook
-from ..fitting.fit import check_finite
-from ..models.batching import batched
-from ..models.comparison import Comparison
-from ..models.copying import Model, clone
-from ..models.running import Forward, Runner
-from ..models.samples import Split
-from ..models.ties import Place, tied_groups
-from ..models.walk import naming
-from . import clustered
-from .multiplicands import multiplicands
+from ..calibration.calibration import Calibration
+from ..calibration.copying import Model
+from ..calibration.losses import LossSpec
+from ..calibration.running import Forward
+from ..fitting.scan import Scan
+from .candidates import PROBES, Candidates, Grids
+from .goal import DEFAULT_ERROR, check_number, error_goal, warn_if_large
 from .progress import Progress
-from .summary import closing_report
+from .report import Report
 
-BIASES = ("b", "beta", "gamma")  # Chainer's names; these stay exact even with several axes
-ENTRY_BYTES = 1500  # that the parts of a codebook add to a zip file's own records
-JUDGES = 5  # one row of inputs in this many is kept to choose between two codebooks
+ACTIVATIONS = 2**31  # bytes, over all the samples that are read
+TRIES = 10
 
 
 def cluster_weights(
     model: Model,
     x: Any = None,
     *,
-    bits: int = 4,
+    max_error: float | None = None,
+    bits: float | None = None,
+    skip: Iterable[str | chainer.Link | chainer.Parameter] = (),
+    loss: LossSpec = None,
     forward: Forward = None,
     batch_size: int | None = None,
     progress: bool | None = None,
 ) -> Model:
-    """Return a copy of ``model`` whose weights :func:`save_shared` stores in about ``bits`` each.
+    """Return a copy of ``model`` whose weights :func:`save_shared` stores in a few bits each.
 
-    The copy has the same links and ordinary parameters, so its memory and speed are the same.
+    Gradients set each weight's step, and a search on held-out samples sets the size. The copy has
+    the same links and ordinary parameters, so its memory and speed are the same.
 
     Args:
-        model: A trained model. It is left alone.
-        x: Typical inputs, as in :func:`share_weights`. With them, linear layers and convolutions
-            make up for their own rounding, if that helps on a tenth of ``x`` that is held out.
-        bits: 8, 4, 3 or 2.
+        model: A trained model. It is left alone. Weights that are clustered already stay so.
+        x: Typical inputs, as in :func:`share_weights`. They are required.
+        max_error: The most error on the held-out samples. Without ``bits``, it is 0.003.
+        bits: Instead, the most that the clustered weights may average in the file, from 1 to 16.
+        skip: Parameters and links that stay exact, or their paths.
+        loss: As in :func:`share_weights`.
         forward: As in :func:`share_weights`.
         batch_size: As in :func:`share_weights`.
         progress: As in :func:`share_weights`.
 
     Example:
-        >>> model = chainer.links.EmbedID(1000, 64)
-        >>> error = cluster_weights(model).W.array - model.W.array
-        >>> print(f"{error.var() / model.W.array.var():.0%}")
-        1%
+        >>> import numpy as np
+        >>> from chainer_sharedlinear import summary
+        >>> model, x = chainer.links.Linear(200, 300), np.random.randn(500, 200).astype("f")
+        >>> small = cluster_weights(model, x, max_error=0.01)
+        >>> round(summary(small).layers[0].bits)
+        4
     """
-    if not isinstance(bits, (int, numpy.integer)) or bits not in RUNS:
-        raise ValueError(f"bits must be 8, 4, 3 or 2, not {bits!r}")
-    run, bar, small = RUNS[int(bits)], Progress(progress), clone(model)
-    places = _worth_clustering(small, run)
-    runner = split = None
-    inputs: dict[str, numpy.ndarray] = {}
-    if x is not None:
-        runner = Runner(model, forward)
-        split = batched(x, runner, batch_size).split()
-        inputs = multiplicands(runner, split.fitted(), [place.path for place in places])
+    if x is None:
+        raise TypeError(
+            "cluster_weights needs samples, since without them even 8 bits can ruin a model "
+            "unnoticed; pass a hundred or more typical inputs, as in cluster_weights(model, x)"
+        )
+    max_error, bar = error_goal(max_error, bits=bits), Progress(progress)
+    if bits is not None and not 1 <= check_number("bits", bits) <= 16:
+        raise ValueError(f"bits must be from 1 to 16, not {bits!r}")
+    candidates = Candidates(model, skip, bar)
 
-    plain, guided = {}, {}
-    for place in bar.track(places, "clustering", "parameter", len(places)):
-        with naming(place.path, "cluster"):
-            found = _codebooks(_matrix(place), run, inputs.pop(place.path, None))
-        if found:
-            plain[place], guided[place] = found[0], found[-1]
-    _assign(guided)
-    comparison = None
-    if runner and split:
-        comparison = _keep_the_better(Runner(small, forward), runner, split, plain, guided)
-    if bar.show:
-        bar.say(closing_report(small, {}, comparison))
-    return small
+    calibration = Calibration(
+        model, x, loss, forward, batch_size, activations=ACTIVATIONS, least_steps=PROBES
+    )
+    if max_error is not None:
+        calibration.require_validation()
+    candidates.measure(calibration)
+    if max_error is not None:
+        candidates.finish(_coarsest_within(max_error, candidates, calibration))
+    elif bits is not None:
+        candidates.finish(_finest_within(bits, candidates))
 
-
-def _worth_clustering(model: chainer.Link, run: int) -> list[Place]:
-    """One place for each array of weights that a codebook could make smaller."""
-    places = []
-    for place, *_ in tied_groups(model):
-        param = place.param
-        if param.dtype.kind == "f" and param.ndim > 1 and param.size and place.name not in BIASES:
-            W = _matrix(place)
-            with naming(place.path, "cluster"):
-                check_finite("the weights", W)
-            least = W.size // run + 4 * sum(W.shape) + 2 * ENTRIES * run + ENTRY_BYTES
-            places += [place] * (least < W.nbytes)
-    return places
+    comparison = calibration.compare(calibration.runner(candidates.small))
+    if comparison.error == math.inf:
+        raise ValueError("the clustered model's outputs are not finite; pass max_error, or skip=")
+    bar.say(Report.of(candidates.small).measured(comparison, calibration.error_name))
+    if max_error is None:
+        warn_if_large(comparison.error, calibration.loss.name)
+    return candidates.small
 
 
-def _matrix(place: Place) -> numpy.ndarray:
-    """A row for each entry of the first axis that has several."""
-    W = numpy.asarray(HOST.send(place.param.array))
-    return W.reshape(next((size for size in W.shape if size > 1), 1), -1)
+def _coarsest_within(max_error: float, candidates: Candidates, calibration: Calibration) -> Grids:
+    runner = calibration.runner(candidates.small)
+
+    def error(grids: Grids) -> float:
+        candidates.put(grids)
+        return calibration.error(runner)
+
+    floor = error({})
+    if not floor <= max_error:
+        raise ValueError(
+            f"the error is {floor:.3g} before any weight is rounded, so max_error={max_error:g} "
+            "is out of reach; a loss must be 0 for equal outputs"
+        )
+    while candidates.rounders:
+        best, scan = None, Scan(max_error, max_error, enough=0.88, tries=TRIES)
+        for estimate in scan:
+            grids = candidates.round(estimate)
+            if scan.report(error(grids)):
+                best = grids
+            elif scan.is_stuck:
+                break
+        if best is not None:
+            return best
+        while len(grids) > 1:  # a gradient is local, and may have missed a cliff
+            items = list(grids.items())
+            grids = max(dict(items[: len(items) // 2]), dict(items[len(items) // 2 :]), key=error)
+        candidates.leave(*grids, "rounding it costs far more than its gradient shows")
+    return {}
 
 
-def _codebooks(W: numpy.ndarray, run: int, x: numpy.ndarray | None) -> list[Codebook]:
-    """The plain one, unless it is of no use; then one guided by ``x``, if that is better."""
-    with numpy.errstate(all="ignore"):  # weights near the dtype's limits overflow, and stay exact
-        plain = cluster(W, run)
-        if plain.nbytes + ENTRY_BYTES >= W.nbytes or not numpy.isfinite(plain.decode()).all():
-            return []
-        if x is None or len(x) < 2 or x.shape[1] != W.shape[1]:
-            return [plain]
-        check_finite("its inputs from x", x)
-        judges = x[::JUDGES]
-        guided = cluster(W, run, numpy.delete(x, numpy.s_[::JUDGES], axis=0))
-        better = _error(guided, W, judges) < _error(plain, W, judges)
-    return [plain, guided] if better else [plain]
+def _finest_within(bits: float, candidates: Candidates) -> Grids:
+    if not candidates.rounders:
+        if candidates.earlier and _average_bits(candidates.earlier) > bits:
+            raise ValueError(
+                f"the model is clustered already, at {_average_bits(candidates.earlier):.2f} bits; "
+                f"for {bits:g}, start from the original"
+            )
+        return {}
+    # Each further bit halves the steps, and quarters the error.
+    best, least = None, math.inf
+    scan = Scan(4 ** (bits - 4) / DEFAULT_ERROR, 2**bits, enough=0.97, tries=2 * TRIES, slope=0.5)
+    for precision in scan:
+        grids = candidates.round(1 / precision)
+        least = min(least, _average_bits(grids))
+        if scan.report(2 ** _average_bits(grids)):
+            best = grids
+    if best is None and least < math.inf:
+        raise ValueError(f"bits={bits:g} is out of reach; so few weights take at least {least:.2f}")
+    return best or {}
 
 
-def _error(codebook: Codebook, W: numpy.ndarray, x: numpy.ndarray) -> float:
-    change = codebook.decode().astype(x.dtype, copy=False)
-    change -= W
-    return float(numpy.square(x @ change.T, dtype=numpy.float64).sum())
-
-
-def _assign(codebooks: dict[Place, Codebook]) -> None:
-    for place, codebook in codebooks.items():
-        clustered.assign(place, codebook)
-
-
-def _keep_the_better(
-    small: Runner,
-    original: Runner,
-    split: Split,
-    plain: dict[Place, Codebook],
-    guided: dict[Place, Codebook],
-) -> Comparison:
-    """Each guided layer is better alone, but only a run shows whether the model is."""
-    changed = [place for place in plain if plain[place] is not guided[place]]
-    judged = split.held_out if next(split.held_out(), None) else split.fitted
-    with_x = Comparison(small, original, judged())
-    if changed and with_x.errors:
-        _assign({place: plain[place] for place in changed})
-        without = Comparison(small, original, judged())
-        if not sum(with_x.errors) < sum(without.errors):
-            with_x = without
-        else:
-            _assign({place: guided[place] for place in changed})
-    return with_x if judged is split.held_out else Comparison(small, original, [])
+def _average_bits(grids: Grids) -> float:
+    count = sum(grid.size for grid in grids.values())
+    return 8 * sum(grid.nbytes for grid in grids.values()) / count if count else math.inf

@@ -1,24 +1,29 @@
-"""Tunes a small model to give the outputs of the original."""
+"""Tunes a small model, the student, to give the outputs of the original, its teacher."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import warnings
-from typing import Any
+from typing import Any, Iterable, Iterator
 
 import chainer
 import numpy
 
+from ..calibration.calibration import Calibration
+from ..calibration.copying import Model, clone
+from ..calibration.losses import LossSpec
+from ..calibration.recording import unmeasured, watch
+from ..calibration.running import Forward
+from ..calibration.samples import Batch
+from ..calibration.ties import count_parameters
 from ..checks import check_count, check_link
-from ..models.batching import batched
-from ..models.copying import Model, clone
-from ..models.observing import unseen, watch
-from ..models.outputs import on_host
-from ..models.running import UNREPEATABLE, Forward, Runner, is_repeatable
-from ..models.samples import Batch, Indexed, Samples, Split, Whole
-from .losses import Loss, LossSpec, as_loss
+from ..files import attached_grids
 from .progress import Progress
 from .tuning import Tuner
+
+RATES = [0.02 / 4**i for i in range(6)]  # Adam's largest step, as a part of a parameter's spread
+TRIAL_STEPS = 20
 
 
 def distill(
@@ -34,108 +39,128 @@ def distill(
 ) -> Model:
     """Return a copy of ``small`` that is tuned to match the outputs of ``model``.
 
-    It needs no labels. A tenth of ``x`` is held out, and the result is the best there of the
-    start and of each epoch's end, also after Ctrl-C. Both models run in test mode, draw the same
-    noise, and are left alone. Clustered weights stay clustered.
+    It needs no labels, and finds its own learning rate. A tenth of ``x`` is held out, and the
+    result is the best there of the start and of each epoch's end, also after Ctrl-C. Both models
+    run in test mode, draw the same noise, and are left alone. Clustered weights stay clustered.
 
     Args:
         small: The model to tune, such as a result of :func:`share_weights`.
         model: The original.
         x: Typical inputs, as in :func:`share_weights`. Batches are drawn along the first axis.
         epochs: Passes over ``x``.
-        loss: ``"squared"``, ``"softmax"`` for logits, or ``loss(small's outputs, model's)``.
-            By default ``"softmax"`` for an ``L.Classifier``, and ``"squared"`` otherwise.
+        loss: As in :func:`share_weights`.
         forward: As in :func:`share_weights`.
         batch_size: As in :func:`share_weights`.
         progress: As in :func:`share_weights`.
     """
     check_link("small", small)
     check_link("model", model)
-    epochs, distance, bar = check_count("epochs", epochs), as_loss(loss, model), Progress(progress)
-    teacher, student = Runner(model, forward), Runner(clone(small), forward)
-    split = _split(batched(x, teacher, batch_size), teacher)
+    _check_order(small, model)
+    epochs, bar = check_count("epochs", epochs), Progress(progress)
+    calibration = Calibration(model, x, loss, forward, batch_size, most=math.inf)
+    calibration.require_validation()
+    student = calibration.runner(clone(small))
     with chainer.using_config("train", False), student.on_device():
-        lessons = _Lessons(student, teacher, distance, split)
+        distiller = _Distiller(calibration, student)
         try:
-            lessons.run(epochs, bar)
+            if distiller.start:
+                distiller.run(epochs, bar)
         except KeyboardInterrupt:
-            done = f"{lessons.epochs_done} of {epochs} epochs"
+            done = f"{distiller.epochs_done} of {epochs} epochs"
             warnings.warn(f"interrupted after {done}; this is the best model so far", stacklevel=2)
-    if lessons.skipped:
-        warnings.warn(f"{lessons.skipped} steps were skipped, as not finite", stacklevel=2)
-    lessons.tuner.write_best(student.original)
-    bar.say(f"The loss on held-out samples went from {lessons.start:.3g} to {lessons.best:.3g}.")
+        else:
+            if distiller.start and distiller.best == distiller.start:
+                warnings.warn(
+                    f"distilling did not lower the error of {distiller.start:.3g} at any learning "
+                    "rate, so the result equals small; more samples or epochs may help",
+                    stacklevel=2,
+                )
+    if distiller.skipped:
+        warnings.warn(f"{distiller.skipped} steps were skipped, as not finite", stacklevel=2)
+    distiller.tuner.write(distiller.best_values, student.original)
+    bar.say(f"{calibration.error_name}: from {distiller.start:.3g} to {distiller.best:.3g}")
     return student.original
 
 
-def _split(samples: Samples, teacher: Runner) -> Split:
-    if isinstance(samples, Whole):
+def _check_order(small: chainer.Link, model: chainer.Link) -> None:
+    ours, theirs = count_parameters(small), count_parameters(model)
+    cause = f"{ours:,} parameters against {theirs:,}" if ours > theirs else None
+    if ours == theirs and attached_grids.find_all(model) and not attached_grids.find_all(small):
+        cause = "exact weights against clustered ones"
+    if cause:
         raise ValueError(
-            f"batches are drawn along the first axis of x, but {samples.reason}; pass x with a "
-            "sample in each row, or a dataset, and a forward= that arranges a batch for the model"
+            f"small is the larger model, with {cause}; the order is distill(small, model, x)"
         )
-    split = samples.split(most=None)
-    if not is_repeatable(teacher, next(split.fitted())):
-        raise ValueError(UNREPEATABLE)
-    if next(split.held_out(), None) is None:
-        what = "samples" if isinstance(samples, Indexed) else "batches"
-        raise ValueError(f"x must hold 2 or more {what}, to train on and to check on, not 1")
-    return split
 
 
-class _Lessons:
-    def __init__(self, student: Runner, teacher: Runner, loss: Loss, split: Split) -> None:
-        self.student, self.teacher, self.loss, self.split = student, teacher, loss, split
+class _Distiller:
+    def __init__(self, calibration: Calibration, student: Any) -> None:
+        self.calibration, self.student = calibration, student
         self.epochs_done = self.skipped = 0
-        self.start = self.best = self._held_out_loss()
-        if not math.isfinite(self.start):
-            raise ValueError(f"the loss is {self.start} before any training; is small finite?")
-        batch = next(split.fitted())
+        # Divided by its start, the loss has one scale for Adam's eps and for float16.
+        self.unit = self._validation_loss()
+        self.start = self.best = calibration.error(student)
+        if not math.isfinite(self.unit + self.start):
+            raise ValueError(f"the loss is {self.unit} before any training; is small finite?")
+        batch = next(calibration.training())
         outputs, calls = watch(student, batch, backprop=True)
         with chainer.force_backprop_mode():
-            measured = loss(outputs, teacher(batch))
-        self.tuner = Tuner(student.model, held=unseen(outputs, calls, [measured]))
+            measured = calibration.loss.for_training(outputs, calibration.reference(batch))
+        self.tuner = Tuner(student.model, held=unmeasured(outputs, calls, [measured]))
+        self.first_values = self.best_values = self.tuner.values()
 
     def run(self, epochs: int, bar: Progress) -> None:
-        epochs, steps = epochs if self.start else 0, epochs * self.split.steps
-        batches = (batch for epoch in range(epochs) for batch in self.split.fitted(epoch))
-        for step, batch in enumerate(bar.track(batches, "distilling", "batch", steps)):
-            # Divided by its start, the loss has one scale for Adam's eps and for float16.
-            with chainer.force_backprop_mode():
-                loss = self._loss(batch, backprop=True) / abs(self.start)
-            if not self.tuner.step(loss, (step + 0.5) / steps):
-                self._blame(batch)
-                self.skipped += 1
-            if (step + 1) % self.split.steps == 0:
-                now = self._held_out_loss()
-                if now < self.best:
-                    self.tuner.keep()
-                    self.best = now
+        steps = epochs * self.calibration.steps
+        rate = self._find_rate(min(steps, TRIAL_STEPS))
+        batches = bar.track(self._batches(), "distilling", "batch", steps)
+        for step in self._train(batches, steps, rate):
+            if step % self.calibration.steps == 0:
+                self._keep_if_best()
                 self.epochs_done += 1
 
+    def _find_rate(self, steps: int) -> float:
+        """The highest that gains half as much as the best in a short trial, which favours low ones."""
+        gains: dict[float, float] = {}
+        for rate in RATES:
+            for _ in self._train(self._batches(), steps, rate):
+                pass
+            self._keep_if_best()
+            gains[rate] = numpy.nan_to_num(self.unit - self._validation_loss(), nan=-math.inf)
+            if gains[rate] < max(gains.values()) > 0 or 2 * gains[rate] > self.unit:
+                break
+        most = max(gains.values())
+        return next(rate for rate, gain in gains.items() if gain >= min(most, most / 2))
+
+    def _train(self, batches: Iterable[Batch], steps: int, rate: float) -> Iterator[int]:
+        """From the start. Yields the number of steps that are done."""
+        self.tuner.restart(self.first_values)
+        for step, batch in enumerate(itertools.islice(batches, steps)):
+            with chainer.force_backprop_mode():
+                loss = self._loss(batch, backprop=True) / (abs(self.unit) or 1)
+            if not self.tuner.step(loss, rate, (step + 0.5) / steps):
+                self.calibration.blame(batch)
+                self.skipped += 1
+            yield step + 1
+
+    def _batches(self) -> Iterator[Batch]:
+        return itertools.chain.from_iterable(map(self.calibration.training, itertools.count()))
+
+    def _keep_if_best(self) -> None:
+        error = self.calibration.error(self.student)
+        if error < self.best:
+            self.best, self.best_values = error, self.tuner.values()
+
     def _loss(self, batch: Batch, backprop: bool = False) -> chainer.Variable:
+        theirs = self.calibration.reference(batch)
+        self.calibration.check_outputs(batch, theirs)
         with numpy.errstate(invalid="ignore"):
-            loss = self.loss(self.student(batch, backprop), self.teacher(batch))
+            loss = self.calibration.loss.for_training(self.student(batch, backprop), theirs)
         if not math.isfinite(loss.item()):
-            self._blame(batch)
+            self.calibration.blame(batch)
         return loss
 
-    def _held_out_loss(self) -> float:
+    def _validation_loss(self) -> float:
         with chainer.no_backprop_mode():
-            return float(numpy.mean([self._loss(batch).item() for batch in self.split.held_out()]))
-
-    def _blame(self, batch: Batch) -> None:
-        """Raise if the batch is at fault for a result that is not finite, and not the tuning."""
-        source = batch.source
-        suspects = [(f"batch {batch.numbers[0]}", batch)]
-        if isinstance(source, Indexed):
-            suspects = [
-                (f"sample {i}", source.take([i], batch.seed)) for i in sorted(batch.numbers)
-            ]
-            suspects.append((f"the batch with sample {batch.numbers[0]}", batch))
-        for name, suspect in suspects:
-            if any((~(a < numpy.inf)).any() for a in on_host(suspect.data)):
-                raise ValueError(f"{name} of x holds NaN or infinite values")
-        for name, suspect in suspects:
-            if any(numpy.isnan(y).any() for y in on_host(self.teacher(suspect))):
-                raise ValueError(f"the original's outputs hold NaN on {name} of x")
+            return float(
+                numpy.mean([self._loss(it).item() for it in self.calibration.validation()])
+            )

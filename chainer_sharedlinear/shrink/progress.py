@@ -1,11 +1,13 @@
-"""Progress bars and closing reports, on standard error."""
+"""Progress bars and closing reports on standard error, and the log."""
 
 from __future__ import annotations
 
+import logging
 import sys
 from typing import Iterable, TypeVar
 
 T = TypeVar("T")
+log = logging.getLogger("chainer_sharedlinear")
 
 
 class Progress:
@@ -20,6 +22,8 @@ class Progress:
 
         return tqdm(items, title, total, unit=unit)
 
-    def say(self, text: str) -> None:
+    def say(self, message: object) -> None:
+        """Log it, and show it too if progress is shown."""
+        log.info("%s", message)
         if self.show:
-            print(text, file=sys.stderr)
+            print(message, file=sys.stderr)

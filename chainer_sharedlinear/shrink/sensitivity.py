@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence
+from typing import Any, Sequence
 
 import chainer
 import numpy
 
+from ..calibration.calibration import Calibration
+from ..calibration.eligibility import Obstacles
+from ..calibration.outputs import on_host
+from ..calibration.recording import Call, Reservoir, affordable_rows, unmeasured, watch
+from ..calibration.samples import Batch
 from ..conversion import as_rows
-from ..fitting.fit import most_rows
-from ..models.observing import Call, Reservoir, affordable_rows, unseen, watch
-from ..models.outputs import on_host
-from ..models.running import Runner
-from ..models.samples import Batch
-from .eligibility import Obstacles
-from .losses import Loss
+from ..fitting.least_squares import most_rows
 
 VECTORS = 2  # sent back from the outputs
 MOST_PROBES = 1536  # rows on which a trial fit is judged
 FITTED = 3  # rows that a trial is fitted on, for each of those
 
-NO_GRADIENT = "no gradient reaches it from the outputs, so the harm is unknown"
-UNSEEN = "it feeds an output with no gradient, such as an argmax or .array, so the harm is unknown"
+NO_GRADIENT = "no gradient reaches it from the outputs, so the cost is unknown"
+UNMEASURED = (
+    "it feeds an output with no gradient, such as an argmax or .array, so the cost is unknown"
+)
+NOT_FINITE = "its gradient is not finite on x, so the cost is unknown"
 
 
 class Sensitivity:
@@ -49,47 +51,33 @@ class Sensitivity:
 
 
 def measure(
-    runner: Runner, batches: Iterable[Batch], links: Sequence[chainer.Link], loss: Loss
+    calibration: Calibration, links: Sequence[chainer.Link]
 ) -> tuple[dict[chainer.Link, Sensitivity], Obstacles]:
     row = sum((FITTED + 1) * it.W.shape[1] + VECTORS * len(it.W) for it in links)
     probes = min(MOST_PROBES, affordable_rows(row * max(4, *(it.W.dtype.itemsize for it in links))))
     found, rng = {link: Sensitivity(link, probes) for link in links}, numpy.random.default_rng(0)
     obstacles: Obstacles = {}
-    for batch in batches:
-        obstacles.update(_add_batch(runner, batch, found, loss, rng))
+    for batch in calibration.training():
+        obstacles.update(_add_batch(calibration, batch, found, rng))
     for link, sensitivity in found.items():
         g = sensitivity.probes()[1] if sensitivity.inputs.seen else numpy.zeros(1)
         if not g.any():
             obstacles.setdefault(link, NO_GRADIENT)
         elif not numpy.isfinite(g).all() and numpy.isfinite(sensitivity.inputs.rows).all():
-            obstacles.setdefault(link, "its gradient is not finite on x, so the harm is unknown")
+            obstacles.setdefault(link, NOT_FINITE)
     return {link: it for link, it in found.items() if link not in obstacles}, obstacles
 
 
 def _add_batch(
-    runner: Runner,
+    calibration: Calibration,
     batch: Batch,
     found: dict[chainer.Link, Sensitivity],
-    loss: Loss,
     rng: numpy.random.Generator,
 ) -> Obstacles:
-    outputs, calls = watch(runner, batch, backprop=True)
-    ours, gradients = [call for call in calls if call.link in found], []
-    with chainer.using_config("train", False), runner.on_device(), numpy.errstate(all="ignore"):
-        for _ in range(VECTORS):
-            probe = loss.probe(outputs, rng)
-            gradients.append(_backprop(probe, [call.out for call in ours]))
-    for call, *g in zip(ours, *gradients):
+    outputs, calls = watch(calibration.reference, batch, backprop=True)
+    ours = [call for call in calls if call.link in found]
+    probed = [calibration.gradients(outputs, [it.out for it in ours], rng) for _ in range(VECTORS)]
+    for call, *g in zip(ours, *(gradients for gradients, _ in probed)):
         found[call.link].add(call, g)
-    hidden = unseen(outputs, calls, [y for y, _ in probe])
-    return {call.link: UNSEEN for call in ours if call.out.node in hidden}
-
-
-def _backprop(probe: list[tuple[Any, numpy.ndarray]], wanted: list[Any]) -> list[Any]:
-    """The gradients of the sum of each ``y . g``. An output may occur twice, or feed another."""
-    if not probe or not wanted:
-        return [None] * len(wanted)
-    with chainer.force_backprop_mode():
-        ends = [chainer.functions.identity(y) for y, _ in probe]
-    seeds = [chainer.Variable(y.device.send(g.astype(y.dtype))) for y, g in probe]
-    return chainer.grad(ends, wanted, seeds)
+    hidden = unmeasured(outputs, calls, [y for y, _ in probed[0][1]])
+    return {call.link: UNMEASURED for call in ours if call.out.node in hidden}

@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Mapping
+import math
+import warnings
+from typing import Any, Callable, Dict, Mapping
 
 import chainer
 import chainer.links as L
 
+from ..calibration import eligibility
+from ..calibration.calibration import Calibration
+from ..calibration.copying import Model, clone
+from ..calibration.losses import LossSpec
+from ..calibration.running import Forward
+from ..calibration.ties import count_parameters
+from ..calibration.walk import naming, paths_of
 from ..checks import check_count
+from ..fitting.scan import Scan
 from ..fitting.search import check_allowed
 from ..layout import Layout
 from ..link import SharedLinear
-from ..models.batching import batched
-from ..models.comparison import Comparison
-from ..models.copying import Model, clone
-from ..models.observing import first_calls
-from ..models.running import Forward, Runner
-from ..models.walk import naming, paths_of
-from . import decoys, eligibility, stages
-from .losses import LossSpec, as_loss
+from . import nan_stubs, stages
+from .goal import error_goal, warn_if_large
+from .mentions import possible_reads
+from .planning import Planner
 from .progress import Progress
-from .ratio import Planner
-from .summary import closing_report
+from .report import Report
+
+Plan = Dict[chainer.Link, int]  # each link's n
+TRIES = 5  # conversions, in the search for max_error
+RUN = ("forward", "__call__")  # methods that the NaN stubs see
 
 
 def share_weights(
@@ -31,6 +40,7 @@ def share_weights(
     n_shares: Mapping[str | chainer.Link, int] | None = None,
     *,
     ratio: float | None = None,
+    max_error: float | None = None,
     loss: LossSpec = None,
     forward: Forward = None,
     batch_size: int | None = None,
@@ -38,19 +48,22 @@ def share_weights(
 ) -> Model:
     """Return a copy of ``model`` in which some ``L.Linear`` links are ``SharedLinear``.
 
-    Each link is fitted to give the outputs that it had in ``model``, in test mode, from the inputs
-    that it gets once earlier links are converted. A tenth of ``x`` is kept to judge the result.
+    State the size, with ``n_shares`` or ``ratio``, or else the error. Each link is fitted to give
+    the outputs that it had in ``model``, in test mode. A tenth of ``x`` is held out for validation.
 
     Args:
         model: A trained model. It is left alone.
         x: Typical inputs: an array or list for ``model(x)``, a tuple for ``model(*x)``, a dict
-            for ``model(**x)``, or a Chainer dataset or iterator.
+            for ``model(**x)``, a dataset, or any iterable of batches.
         n_shares: Links, or their paths in ``model.namedlinks()``, each with its ``n``. With 1,
             a link stays an ``L.Linear``.
         ratio: Convert other links too, until at most ``1 / ratio`` of the parameters are left.
-        loss: What ``ratio`` keeps small, as in :func:`distill`.
+        max_error: Find the smallest model with at most this error on the held-out samples.
+            If no size is stated, it is 0.003.
+        loss: The error: ``"squared"``, ``"softmax"`` for logits, or ``loss(ours, model's)``.
+            By default ``"softmax"`` for an ``L.Classifier``, and ``"squared"`` otherwise.
         forward: ``forward(model, batch)`` runs the model and returns its outputs. From a dataset
-            or iterator, ``batch`` is a list of examples.
+            or a Chainer iterator, ``batch`` is a list of examples.
         batch_size: Samples in one call. By default 100, or fewer if they take much memory.
         progress: Show a bar and a closing table. By default, on a terminal or in a notebook.
 
@@ -61,50 +74,111 @@ def share_weights(
         >>> share_weights(model, x, {model[2]: 4})[2].W.shape
         (5, 15)
     """
-    if n_shares is None and ratio is None:
-        raise TypeError("pass ratio=, as in ratio=10, or n_shares=, as in {model.l2: 10}")
-    paths, distance, bar = paths_of(model), as_loss(loss, model), Progress(progress)
-    requested = _requested(model, {} if n_shares is None else n_shares)
-    named = [link for link, n in requested.items() if n > 1]
-    planner = None if ratio is None else Planner(model, ratio, requested)
+    paths, bar = paths_of(model), Progress(progress)
+    plan = _requested(model, {} if n_shares is None else n_shares)
+    named = [link for link, n in plan.items() if n > 1]
+    only_excludes = max_error is not None and not named
+    max_error = error_goal(max_error, n_shares=None if only_excludes else n_shares, ratio=ratio)
+    planner = None
+    if ratio is not None or max_error is not None:
+        planner = Planner(model, 1 if ratio is None else ratio, plan)
+        planner.rule_out(possible_reads(model, planner.free, besides=RUN))
 
-    runner = Runner(model, forward)
-    split = batched(x, runner, batch_size).split()
-    order, probe = first_calls(runner, split.fitted()), list(itertools.islice(split.fitted(), 2))
-    unused = [paths[link] for link in named if link not in order]
-    if unused:
-        raise ValueError(f"the model did not call {unused} on x, so there is nothing to fit on")
-    if planner:
-        planner.rule_out(dict.fromkeys(paths.keys() - order, "the model did not call it on x"))
-    obstacles = decoys.find_obstacles(runner, named + (planner.free if planner else []), probe)
-    eligibility.refuse({link: obstacles[link] for link in named if link in obstacles}, model)
-    if planner:
-        planner.rule_out(obstacles)
-        requested = {**requested, **planner.choose(runner, split.fitted(), distance, bar)}
+    calibration = Calibration(model, x, loss, forward, batch_size)
+    if max_error is not None:
+        calibration.require_validation()
+    _try_stubs(calibration, named, planner)
+    for link, reason in possible_reads(model, named, besides=RUN).items():
+        warnings.warn(f"{paths[link]} is shared as asked, but {reason}", stacklevel=2)
 
-    ns = {link: requested[link] for link in order if requested.get(link, 1) > 1}
-    swaps = dict(bar.track(stages.convert(runner, split, ns), "converting", "layer", len(ns)))
-    small = clone(model, swaps)
+    if planner and max_error is not None:
+        small = _smallest_within(max_error, calibration, planner.measure(calibration, bar), bar)
+    elif planner and sum(link.W.size for link in planner.free) > planner.room:
+        small = _convert(calibration, {**plan, **planner.measure(calibration, bar)(0)}, bar)
+    else:
+        small = _convert(calibration, plan, bar)
 
-    # With other values in it, the model may take another path, or overflow.
-    result = Runner(small, forward)
-    eligibility.refuse(decoys.find_obstacles(result, list(swaps.values()), probe), small)
-    comparison = Comparison(result, runner, split.held_out())
-    if not comparison.is_finite:
+    comparison = calibration.compare(calibration.runner(small))
+    if comparison.error == math.inf:
         raise ValueError("the converted model's outputs are not finite; ask for a smaller n")
-    twins, notes = dict(zip(model.links(), small.links())), planner.obstacles if planner else {}
-    bar.say(closing_report(small, {twins[link]: why for link, why in notes.items()}, comparison))
+    for link, reason in planner.obstacles.items() if planner else ():
+        bar.say(f"{paths[link]} stays as it is: {reason}")
+    bar.say(Report.of(small).measured(comparison, calibration.error_name))
+    if max_error is None:
+        warn_if_large(comparison.error, calibration.loss.name)
     return small
 
 
 def unshare_weights(model: Model) -> Model:
     """Return a copy of ``model`` with the same outputs, and ``L.Linear`` for each shared link."""
-    shared = [link for link in paths_of(model) if isinstance(link, SharedLinear)]
-    eligibility.refuse(eligibility.to_unsharing(model, shared), model)
+    paths = paths_of(model)
+    shared = [link for link in paths if isinstance(link, SharedLinear)]
+    eligibility.refuse(eligibility.obstacles(model, shared, SharedLinear), model)
+    for link, reason in possible_reads(model, shared).items():
+        warnings.warn(f"{paths[link]} gets a wider W, but {reason}", stacklevel=2)
     return clone(model, {link: link.to_linear() for link in shared})
 
 
-def _requested(model: chainer.Link, n_shares: Mapping[Any, int]) -> dict[chainer.Link, int]:
+def _try_stubs(
+    calibration: Calibration, named: list[chainer.Link], planner: Planner | None
+) -> None:
+    """Refuse a named link that the model does not just call. Rule a free one out."""
+    model, paths = calibration.model, paths_of(calibration.model)
+    unused = [paths[link] for link in named if link not in calibration.called]
+    if unused:
+        raise ValueError(f"the model did not call {unused} on x, so there is nothing to fit on")
+    if planner:
+        idle = paths.keys() - calibration.called
+        planner.rule_out(dict.fromkeys(idle, "the model did not call it on x"))
+    links = named + (planner.free if planner else [])
+    found = nan_stubs.find_obstacles(calibration.reference, links, _two_batches(calibration))
+    eligibility.refuse({link: found[link] for link in named if link in found}, model)
+    if planner:
+        planner.rule_out(found)
+
+
+def _convert(calibration: Calibration, plan: Plan, bar: Progress) -> Any:
+    ns = {link: plan[link] for link in calibration.called if plan.get(link, 1) > 1}
+    shared = dict(bar.track(stages.convert(calibration, ns), "converting", "layer", len(ns)))
+    small = clone(calibration.model, shared)
+    # With other values in it, the model may take another path.
+    runner, links = calibration.runner(small), list(shared.values())
+    eligibility.refuse(nan_stubs.find_obstacles(runner, links, _two_batches(calibration)), small)
+    return small
+
+
+def _smallest_within(
+    max_error: float, calibration: Calibration, plan_for: Callable[[float], Plan], bar: Progress
+) -> Any:
+    """The estimates only rank the plans. A conversion and a run show whether one will do."""
+    best, errors = clone(calibration.model), {}
+    scan = Scan(max_error, max_error, enough=0.8, tries=4 * TRIES)
+    for estimate in scan:
+        plan = plan_for(estimate)
+        key = tuple(plan.values())
+        if key in errors:
+            scan.report(errors[key])
+        elif len(errors) < TRIES:
+            small = _convert(calibration, plan, bar)
+            errors[key] = calibration.error(calibration.runner(small))
+            if scan.report(errors[key]):
+                best = small
+        else:
+            break
+    if count_parameters(best) == count_parameters(calibration.model):
+        warnings.warn(
+            f"no layer could be shared within max_error={max_error:g}; allow more and then "
+            "distill, or try cluster_weights",
+            stacklevel=3,
+        )
+    return best
+
+
+def _two_batches(calibration: Calibration) -> list:
+    return list(itertools.islice(calibration.training(), 2))
+
+
+def _requested(model: chainer.Link, n_shares: Mapping[Any, int]) -> Plan:
     """Check the whole request before any slow work."""
     if not isinstance(n_shares, Mapping):
         raise TypeError(
@@ -125,9 +199,9 @@ def _requested(model: chainer.Link, n_shares: Mapping[Any, int]) -> dict[chainer
             if n != other_n:
                 raise ValueError(f"it is the link at {other}, so it cannot have {n} and {other_n}")
 
-    swapped = [it for it, (_, n) in chosen.items() if n > 1 or isinstance(it, SharedLinear)]
-    eligibility.refuse(eligibility.to_sharing(model, swapped), model)
-    for link in swapped:
+    replaced = [it for it, (_, n) in chosen.items() if n > 1 or isinstance(it, SharedLinear)]
+    eligibility.refuse(eligibility.obstacles(model, replaced, L.Linear), model)
+    for link in replaced:
         (path, n), width = chosen[link], link.W.shape[1]
         with naming(path):
             Layout(0, n).at_width(width)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Mapping, Sequence
+from typing import Iterable, Iterator, Mapping, Sequence
 
 import chainer
 import numpy
 
-from ..conversion import as_rows, host_params, shared_successor
-from ..fitting.fit import most_rows
-from ..fitting.fitter import Fitter
+from ..calibration.calibration import Calibration
+from ..calibration.recording import Reservoir, affordable_rows, watch
+from ..calibration.running import Runner
+from ..calibration.samples import Batch
+from ..calibration.walk import naming, paths_of
+from ..conversion import as_rows, host_params, shared_replacement
+from ..fitting.layer import Fitter
+from ..fitting.least_squares import most_rows
 from ..link import SharedLinear
-from ..models.observing import Reservoir, affordable_rows, watch
-from ..models.running import Runner
-from ..models.samples import Batch, Split
-from ..models.walk import naming, paths_of
 
 STAGES = 10  # at most; each runs two models over the samples
 FULL_SEARCHES = 8  # the effort that all the links share
@@ -22,15 +23,15 @@ LEAST_EFFORT = 0.1
 
 
 def convert(
-    runner: Runner, split: Split, ns: Mapping[chainer.Link, int]
+    calibration: Calibration, ns: Mapping[chainer.Link, int]
 ) -> Iterator[tuple[chainer.Link, SharedLinear]]:
     """Each link in ``ns``, with its replacement."""
-    links, paths = list(ns), paths_of(runner.original)
-    swaps: dict[chainer.Link, SharedLinear] = {}
+    runner, links, paths = calibration.reference, list(ns), paths_of(calibration.model)
+    converted: dict[chainer.Link, SharedLinear] = {}
     for number in range(STAGES):
         stage = links[len(links) * number // STAGES : len(links) * (number + 1) // STAGES]
-        runners = [runner.variant(swaps), runner] if swaps and stage else [runner]
-        inputs = _inputs(runners, split, stage) if stage else {}
+        runners = [runner.variant(converted), runner] if converted and stage else [runner]
+        inputs = _inputs(runners, calibration.training(), stage) if stage else {}
         for link in stage:
             with naming(paths[link]):
                 if not inputs[link].seen:
@@ -39,18 +40,18 @@ def convert(
                 fitter = Fitter(*host_params(link), *rows)
             del rows
             layout = fitter.search(ns[link], min(1, max(FULL_SEARCHES / len(ns), LEAST_EFFORT)))
-            swaps[link] = shared_successor(SharedLinear, link, fitter, layout)
+            converted[link] = shared_replacement(SharedLinear, link, fitter, layout)
             del fitter
-            yield link, swaps[link]
+            yield link, converted[link]
 
 
 def _inputs(
-    runners: list[Runner], split: Split, links: Sequence[chainer.Link]
+    runners: list[Runner], batches: Iterable[Batch], links: Sequence[chainer.Link]
 ) -> dict[chainer.Link, Reservoir]:
     """Each link's inputs in the first model, and beside them those in the second, if any."""
     rows = affordable_rows(len(runners) * sum(link.W.array[0].nbytes for link in links))
     kept = {link: Reservoir(min(rows, most_rows(link.W.shape[1]))) for link in links}
-    for batch in split.fitted():
+    for batch in batches:
         given = [_given(runner, batch, links) for runner in runners]
         for link in links:
             calls = [by_link[link] for by_link in given]

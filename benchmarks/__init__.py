@@ -1,0 +1,1 @@
+"""Run these from the root of a clone, as README.md here says."""

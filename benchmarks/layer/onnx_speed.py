@@ -1,0 +1,69 @@
+"""The exported layer beside the exported dense layer, both in onnxruntime with its defaults."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+from statistics import geometric_mean
+from typing import Any
+
+import chainer
+import numpy as np
+import onnxruntime
+
+from chainer_sharedlinear import SharedLinear
+from chainer_sharedlinear.onnx import export
+
+from ..markdown_table import print_header, print_row
+from .cases import Case, draw
+from .contenders import Call
+from .speed import interleave
+
+PATTERNS = ("array", "tile", "repeat")
+
+
+def session(link: chainer.Link, x: np.ndarray) -> Call:
+    options = onnxruntime.SessionOptions()
+    # An idle session's threads would otherwise spin, and take cores from the one being timed.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    proto = export(link, x[:1], input_names="x")
+    runtime = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    return Call(chainer.get_device(-1), lambda: runtime.run(None, {"x": x})[0])
+
+
+def speed_ups(case: Case) -> list[float]:
+    x, W, b, _ = case.arrays()
+    columns: Any = case._replace(pattern="array").columns()
+    links = {
+        kind: SharedLinear.from_params(W, b, n_shares=case.n, pattern=pattern)
+        for kind, pattern in zip(PATTERNS, (columns, "tile", "repeat"))
+    }
+    contenders = {kind: session(link, x) for kind, link in links.items()}
+    contenders["dense"] = session(links["array"].to_linear(), x)
+    ours, theirs = (contenders[kind].results()[0] for kind in ("array", "dense"))
+    np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
+    seconds = interleave(contenders, "step")
+    return [seconds["dense"] / seconds[kind] for kind in PATTERNS]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="draws the shapes")
+    parser.add_argument("--shapes", type=int, default=80, help="how many shapes to draw")
+    args = parser.parse_args()
+    drawn = (it for it in draw(args.seed) if it.dtype == "float32" and it.n > 1)
+    print_header(f"onnxruntime {onnxruntime.__version__}: dense time over ours", "", *PATTERNS)
+    results = {}
+    for case in itertools.islice(drawn, args.shapes):
+        case = case._replace(pattern="tile", ndim=2)
+        results[case] = speed_ups(case)
+        print_row(case, *(f"{ratio:.2f}" for ratio in results[case]))
+    print_header("Geometric mean (worst)", "", *PATTERNS)
+    for name, least in (("shapes", 1), ("of them with 256 or more outputs", 256)):
+        rows = [ratios for case, ratios in results.items() if case.out_size >= least]
+        cells = (f"{geometric_mean(it):.2f} ({min(it):.2f})" for it in zip(*rows))
+        print_row(f"{len(rows)} {name}", *cells)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""File size and accuracy of clustered MNIST models, beside the usual peers."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+import numpy as np
+
+from chainer_sharedlinear import cluster_weights, distill, load_shared, share_weights
+
+from ..mnist_runs import MLP, SEEDS, Measurements, Runs, accuracy, conv_net, print_table, train
+from . import file_peers
+
+SAMPLES = 20_000
+
+
+def ways(small: Any, model: Any, x: np.ndarray) -> Iterator[tuple[str, file_peers.Stored]]:
+    yield "4 bits", file_peers.ours(cluster_weights(small, x, progress=False), model)
+    tiny = cluster_weights(small, x, bits=2, progress=False)
+    yield "2 bits", file_peers.ours(tiny, model)
+    tuned = distill(tiny, model, x, loss="softmax", progress=False)
+    yield "2 bits, distilled", file_peers.ours(tuned, model)
+    yield "`save_npz`", file_peers.compressed(small)
+    yield "float16", file_peers.float16(small)
+    yield "onnxruntime's int8", file_peers.int8(small, x[:100])
+
+
+def measure(runs: Runs, seed: int) -> Measurements:
+    np.random.seed(seed)
+    x = np.random.permutation(runs.train[0])[:SAMPLES]
+    mlp = load_shared(runs.example(seed) / "dense/model.npz", MLP())
+    folded = share_weights(mlp, x, ratio=10, loss="softmax", progress=False)
+    folded = distill(folded, mlp, x, loss="softmax", progress=False)
+    conv = train(conv_net(), runs.train, epochs=3)
+    for name, small, model in (("MLP", folded, mlp), ("conv net", conv, conv)):
+        before = accuracy(model, runs.test)
+        for row, stored in ways(small, model, x):
+            yield row, f"{name}: times smaller", 4 * model.count_params() / stored.size
+            yield row, f"{name}: points lost", before - accuracy(stored.run, runs.test)
+
+
+def main() -> None:
+    runs = Runs(__doc__)
+    print_table("Against 4 bytes a dense parameter", (measure(runs, seed) for seed in SEEDS))
+
+
+if __name__ == "__main__":
+    main()

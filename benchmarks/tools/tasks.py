@@ -1,0 +1,100 @@
+"""Pretrained models, each with samples, other inputs to test on, and its users' own measure."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any, Callable, NamedTuple
+
+import chainer
+import chainer.functions as F
+import numpy as np
+
+from . import gpt2, minilm, resnet
+
+WORDNET = Path("/usr/share/wordnet")  # Debian's wordnet-base
+
+
+class Task(NamedTuple):
+    model: chainer.Link
+    x: Any
+    forward: Any
+    test: list[tuple[np.ndarray, ...]]  # batches of the model's arguments
+    measure: str  # of what is lost, so lower is better
+    judge: Callable[[Callable[..., Any]], float]
+
+
+def sentences() -> list[str]:
+    """The usage examples in Princeton's WordNet, shuffled."""
+    text = "".join((WORDNET / f"data.{part}").read_text() for part in ("noun", "verb", "adj"))
+    found = sorted(
+        {it for it in re.findall(r'"([A-Za-z][^"]+)"', text) if 8 <= len(it.split()) <= 20}
+    )
+    return [found[i] for i in np.random.default_rng(0).permutation(len(found))]
+
+
+def outputs(run: Callable[..., Any], batch: tuple[np.ndarray, ...]) -> np.ndarray:
+    with chainer.no_backprop_mode(), chainer.using_config("train", False):
+        return chainer.as_array(run(*batch))
+
+
+def language_model(name: str) -> Task:
+    model, rows = gpt2.pretrained(name), gpt2.tokenise(name, sentences()[:3000])
+    test = [(batch,) for batch in np.split(rows[:24], 6)]
+
+    def log_perplexity(run: Callable[..., Any]) -> float:
+        pairs = ((outputs(run, it)[:, :-1].reshape(-1, gpt2.WORDS), it[0][:, 1:]) for it in test)
+        return float(np.mean([F.softmax_cross_entropy(y, t.ravel()).item() for y, t in pairs]))
+
+    dense = log_perplexity(model)
+    measure = f"perplexity up from {np.exp(dense):.1f}, %"
+    return Task(
+        model,
+        rows[24:],
+        None,
+        test,
+        measure,
+        lambda run: 100 * np.expm1(log_perplexity(run) - dense),
+    )
+
+
+def classifier(name: str) -> Task:
+    model, test = resnet.pretrained(name), [(it,) for it in np.split(resnet.crops(100, 1), 5)]
+
+    def log_p(run: Callable[..., Any]) -> np.ndarray:
+        return F.log_softmax(np.concatenate([outputs(run, batch) for batch in test])).array
+
+    dense = log_p(model)
+
+    def divergence(run: Callable[..., Any]) -> float:
+        return float((np.exp(dense) * (dense - log_p(run))).sum(1).mean())
+
+    return Task(model, resnet.crops(200, 0), None, test, "KL on other photos", divergence)
+
+
+def encoder(name: str) -> Task:
+    model, text = minilm.pretrained(), sentences()
+    test = [minilm.tokenise(text[start : start + 50]) for start in range(0, 500, 50)]
+
+    def embed(run: Callable[..., Any]) -> np.ndarray:
+        return np.concatenate([outputs(run, batch) for batch in test])
+
+    dense, x = embed(model), minilm.tokenise(text[500:1500])
+
+    def distance(run: Callable[..., Any]) -> float:
+        return 1 - float((embed(run) * dense).sum(1).mean())
+
+    return Task(model, x, minilm.without_padding, test, "1 - cosine", distance)
+
+
+TASKS = {
+    "distilgpt2": (language_model, "distilbert/distilgpt2"),
+    "ResNet-18": (classifier, "timm/resnet18.a1_in1k"),
+    "MiniLM": (encoder, minilm.NAME),
+    "ResNet-50": (classifier, "timm/resnet50.a1_in1k"),
+}
+
+
+def load(name: str) -> Task:
+    make, published = TASKS[name]
+    return make(published)

@@ -1,0 +1,1 @@
+"""A user's model and samples: copy, batch, run, record and compare."""

@@ -1,0 +1,68 @@
+"""Whatever a model returns, as arrays."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any, Mapping
+
+import chainer
+import numpy
+from chainer.backends import cuda
+
+from ..checks import HOST
+from .masks import unmasked
+
+ARRAYS = (numpy.ndarray, cuda.ndarray)
+NUMERIC = (chainer.Variable, numbers.Number, numpy.bool_, *ARRAYS)
+
+
+def leaves(outputs: Any) -> list[Any]:
+    """The things in nested tuples, lists, dicts and distributions."""
+    if isinstance(getattr(outputs, "params", None), (tuple, dict)):
+        outputs = outputs.params
+    if isinstance(outputs, Mapping):
+        outputs = list(outputs.values())
+    if isinstance(outputs, (list, tuple)):
+        return [leaf for output in outputs for leaf in leaves(output)]
+    return [] if outputs is None else [outputs]
+
+
+def flatten(outputs: Any) -> list[Any]:
+    """The variables, arrays and numbers among the leaves."""
+    return [leaf for leaf in leaves(outputs) if isinstance(leaf, NUMERIC)]
+
+
+def is_prediction(leaf: Any) -> bool:
+    """Whether a leaf holds floats for each sample. A scalar is a summary, such as a loss."""
+    return bool(flatten([leaf])) and getattr(leaf, "ndim", 0) > 0 and leaf.dtype.kind == "f"
+
+
+def predictions(outputs: Any) -> list[Any]:
+    return [leaf for leaf in leaves(outputs) if is_prediction(leaf) and leaf.size]
+
+
+def on_host(outputs: Any) -> list[numpy.ndarray]:
+    arrays = map(chainer.as_array, flatten(outputs))
+    return [numpy.asarray(a if numpy.isscalar(a) else HOST.send(a)) for a in arrays]
+
+
+def differences(ours: numpy.ndarray, theirs: numpy.ndarray) -> numpy.ndarray:
+    """Where two runs differ by more than rounding."""
+    if theirs.dtype.kind != "f":
+        return numpy.asarray(ours != theirs)
+    tolerance = 1e-2 if theirs.itemsize < 4 else 1e-4
+    values = theirs.reshape(-1, 1)
+    typical = numpy.abs(values[unmasked(values)], dtype="d").sum() / max(theirs.size, 1)
+    with numpy.errstate(all="ignore"):
+        return ~numpy.isclose(ours, theirs, tolerance, tolerance * typical, equal_nan=True)
+
+
+def channel_axis(y: Any) -> int:
+    """Chainer's images have their channels first, and its sequences have theirs last."""
+    return 1 if y.ndim > 3 else y.ndim - 1
+
+
+def as_columns(y: numpy.ndarray) -> numpy.ndarray:
+    """A column for each channel, in float32 or better."""
+    y = y[:, None] if y.ndim == 1 else numpy.moveaxis(y, channel_axis(y), -1)
+    return y.reshape(-1, y.shape[-1]).astype(numpy.promote_types(y.dtype, "f"), copy=False)

@@ -1,0 +1,130 @@
+"""Deep copies of the objects that a model holds, closures included.
+
+``deepcopy`` would leave a closure pointing at the original model. So whatever is bound to the
+model goes through cloudpickle, which asks us about each object on its way.
+"""
+
+from __future__ import annotations
+
+import copy
+import io
+import pickle
+import types
+from typing import Any, Dict, Iterable
+
+import chainer
+import cloudpickle
+
+from .reach import ATOMS, is_a, variables_of
+
+Memo = Dict[int, Any]  # as in copy.deepcopy: each original's copy, by the original's id
+NEVER_COPIED = (type, types.ModuleType, types.CodeType, chainer.dataset.Iterator)
+
+
+def owned_resources(objects: Iterable[Any]) -> Memo:
+    """A memo that keeps these from being copied. A CUDA stream's copy would destroy the stream."""
+    return {
+        id(item): item
+        for item in objects
+        if is_a(item, chainer.dataset.Iterator) or hasattr(type(item), "__del__")
+    }
+
+
+def copy_or_share(value: Any, memo: Memo) -> Any:
+    """A deep copy if there can be one. A lock or an open file has none."""
+    size = len(memo)
+    try:
+        return copy.deepcopy(value, memo)
+    except MemoryError:
+        raise
+    except Exception:  # each type refuses in its own way
+        while len(memo) > size:
+            memo.popitem()  # half-made copies
+        return memo.setdefault(id(value), value)
+
+
+def copy_objects(objects: Any, memo: Memo, bound: set[int], free: set[int]) -> Any:
+    """``bound`` has the ids of the objects that lead to the model, and ``free`` those that
+    ``deepcopy`` can serve.
+    """
+    file = io.BytesIO()
+    pickler = _Pickler(file, memo, bound, free)
+    pickler.dump(objects)
+    file.seek(0)
+    return _Unpickler(file, pickler.ready).load()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, copies: Memo, bound: set[int], free: set[int]) -> None:
+        super().__init__(file)
+        self.copies, self.bound, self.free = copies, bound, free
+        self.ready: list[Any] = []  # objects that bypass the pickle
+
+    def persistent_id(self, item: Any) -> int | None:
+        if type(item) in ATOMS:
+            return None
+        if id(item) in self.copies:
+            item = self.copies[id(item)]
+        elif id(item) in self.free:
+            item = copy_or_share(item, self.copies)
+        elif self._is_pickled(item):
+            return None
+        self.ready.append(item)
+        return len(self.ready) - 1
+
+    def _is_pickled(self, item: Any) -> bool:
+        if is_a(item, (types.FunctionType, types.CellType)):
+            return id(item) in self.bound
+        if is_a(item, NEVER_COPIED) or type(item) is _Globals:
+            return False
+        if type(item) in (tuple, list, dict) or type(item) in self.dispatch_table:
+            return True
+        try:
+            return not isinstance(item.__reduce_ex__(4), str)
+        except Exception:
+            return False
+
+    def reducer_override(self, item: Any) -> Any:
+        """Left to itself, cloudpickle would freeze a function's other variables at their values."""
+        if is_a(item, types.CellType):
+            return types.CellType, (), (item.cell_contents,), None, None, _fill_cell
+        if not is_a(item, types.FunctionType):
+            return NotImplemented
+        own = {name: it for name, it in variables_of(item).items() if id(it) in self.bound}
+        for name, cell in zip(item.__code__.co_freevars, item.__closure__ or ()):
+            if own.pop(name, cell) is not cell:
+                self.bound.add(id(cell))
+        names = "__defaults__", "__kwdefaults__", "__dict__", "__qualname__", "__module__"
+        state = own, {name: getattr(item, name) for name in names}
+        arguments = item.__code__, _Globals(item.__globals__), item.__name__, None, item.__closure__
+        return types.FunctionType, arguments, state, None, None, _fill_function
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, ready: list[Any]) -> None:
+        super().__init__(file)
+        self.ready = ready
+
+    def persistent_load(self, number: int) -> Any:
+        return self.ready[number]
+
+
+class _Globals(dict):
+    """A few names of a function's own, in front of its module's."""
+
+    def __init__(self, module: dict[str, Any]) -> None:
+        super().__init__({k: module[k] for k in ("__builtins__", "__name__") if k in module})
+        self.module = module
+
+    def __missing__(self, name: str) -> Any:
+        return self.module[name]
+
+
+def _fill_cell(cell: Any, state: tuple[Any]) -> None:
+    (cell.cell_contents,) = state
+
+
+def _fill_function(function: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    function.__globals__.update(state[0])
+    for name, value in state[1].items():
+        setattr(function, name, value)

@@ -1,0 +1,1 @@
+"""``save_shared``, ``load_shared``, their format, and the safe write."""

@@ -1,0 +1,72 @@
+"""What a converter works with.
+
+A converter is called as ``converter(context, function, *inputs)``, and returns the name of each
+output. It raises ``Unsupported`` for arguments that it cannot express.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable, TypeVar
+
+import numpy
+
+from ...calibration.outputs import on_host
+from ..parameters import Parameters
+from ..sizes import SizedBuilder, Value
+
+Converter = TypeVar("Converter", bound=Callable[..., Any])
+CONVERTERS: dict[str, Callable[..., Any]] = {}  # by the name of the function's class
+
+
+def converts(*kinds: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(kinds, converter))
+        return converter
+
+    return register
+
+
+class Context(SizedBuilder):
+    twin: Any  # the function's counterpart in the trace at other sizes
+    results: list[Any]  # a nameless Value for each of its outputs that is used
+
+    def __init__(self, opset: int, parameters: Parameters) -> None:
+        super().__init__(opset)
+        self.parameters = parameters
+        self.inputs: dict[int, Value] = {}  # by the ids of their arrays
+        self.poolings: list[tuple[Any, Callable[[], str]]] = []  # their indices, and a builder
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    def array(self, array: Any, dtype: Any = None) -> str:
+        """An array or a number that a function was given. It may be an input or a parameter."""
+        name = self.inputs.get(id(array))
+        if name is None and getattr(array, "ndim", 0):
+            name = self.parameters.value(self, array)  # type: ignore[assignment]
+        if name is None:
+            (array,) = on_host(array)
+            return self.constant(array, dtype or array.dtype)
+        return self.cast(name, dtype or array.dtype, array.dtype)
+
+    def with_number(self, kind: str, x: str, number: float) -> str:
+        """An operation with a constant of the result's dtype."""
+        return self.op(kind, x, self.constant(number, self.result.dtype))
+
+    def along(self, x: str, count: int, first: int, ndim: int) -> str:
+        """``x``, which has ``count`` axes, made to broadcast along those from ``first`` on."""
+        return self.unsqueeze(x, *range(count, ndim - first)) if count else x
+
+    def equals(self, indices: str, values: Any, dtype: Any) -> str:
+        """1 where they are equal, and 0 elsewhere."""
+        narrow = self.cast(indices, numpy.int32), self.constant(values, numpy.int32)
+        return self.cast(self.op("Equal", *narrow), dtype)
+
+    def one_hot(self, labels: Value, count: int, dtype: Any) -> str:
+        """Along a new second axis. A negative label counts from the end, as in NumPy."""
+        column, classes = self.unsqueeze(labels, 1), numpy.arange(count)
+        classes = classes.reshape(-1, *[1] * (labels.ndim - 1))
+        return self.op(
+            "Add", *(self.equals(column, it, dtype) for it in (classes, classes - count))
+        )

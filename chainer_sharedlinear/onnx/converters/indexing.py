@@ -1,0 +1,98 @@
+"""Functions that pick values by their positions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy
+
+from ...calibration.outputs import on_host
+from ..builder import END
+from ..sizes import Value
+from .context import CONVERTERS, Context, converts
+
+BACKWARDS = slice(None, None, -1)
+
+CONVERTERS.update(
+    Flip=lambda g, f, x: _sliced(g, x, f.axis % x.ndim, x.shape[f.axis], BACKWARDS, BACKWARDS),
+    FlipUD=lambda g, f, x: _sliced(g, x, 0, x.shape[0], BACKWARDS, BACKWARDS),
+    FlipLR=lambda g, f, x: _sliced(g, x, 1, x.shape[1], BACKWARDS, BACKWARDS),
+)
+
+
+@converts("GetItem")
+def _get_item(g: Context, f: Any, x: Value) -> str:
+    items = tuple(map(_on_host, f.slices))
+    picks = {i: it for i, it in enumerate(items) if isinstance(it, numpy.ndarray)}
+    arrays = sum(a.ndim > 0 for a in picks.values())
+    are_apart = bool(picks) and max(picks) - min(picks) >= len(picks)
+    if arrays > 1 or (arrays and are_apart) or any(a.dtype.kind == "b" for a in picks.values()):
+        # NumPy's rules for masks and for several arrays, worked out for this shape.
+        return g.take(g.reshape(x, -1), numpy.arange(math.prod(x.shape)).reshape(x.shape)[items], 0)
+
+    y: str = x
+    axis = source = 0  # in the result so far, and in x
+    for item, given, twin in zip(items, f.slices, g.twin.slices):
+        if item is None:
+            y, axis = g.unsqueeze(y, axis), axis + 1
+        elif item is Ellipsis:
+            count = x.ndim - sum(it is not None for it in items) + 1
+            axis, source = axis + count, source + count
+        elif isinstance(item, slice):
+            y, axis, source = _sliced(g, y, axis, x.shape[source], item, twin), axis + 1, source + 1
+        else:
+            if id(given) not in g.inputs:
+                given = item if g.opset >= 11 else item % x.shape[source]
+            y = g.op("Gather", y, g.array(given, numpy.int64), axis=axis)
+            axis, source = axis + item.ndim, source + 1
+    return y
+
+
+def _on_host(item: Any) -> Any:
+    if item is None or item is Ellipsis or isinstance(item, slice):
+        return item
+    return numpy.array(item) if isinstance(item, (list, tuple, range)) else on_host(item)[0]
+
+
+def _sliced(g: Context, x: str, axis: int, length: int, item: slice, twin: slice) -> str:
+    step = int(item.step or 1)
+    first, last = (0, END) if step > 0 else (END, -END)
+    start, stop = (int(a if b is None else b) for a, b in ((first, item.start), (last, item.stop)))
+    if (start, stop, step) == (0, END, 1):
+        return x
+    if g.opset < 10 and step != 1:
+        return g.take(x, numpy.arange(length)[item], axis)
+    if g.opset < 10 or item.stop == twin.stop or twin.stop is None:
+        return g.slice(x, axis, start, stop, step)
+    ends = g.shape([(stop, int(twin.stop))])  # as in positions[:length]
+    return g.op("Slice", x, g.constant([start]), ends, g.constant([axis]), g.constant([step]))
+
+
+@converts("Permutate")
+def _permutate(g: Context, f: Any, x: Value) -> str:
+    indices, axis = g.array(f.indices), f.axis % x.ndim
+    if f.inv and id(f.indices) in g.inputs:
+        places = g.cast(g.arange(x.sizes[axis]), f.indices.dtype)
+        indices = g.op("ScatterElements" if g.opset >= 11 else "Scatter", places, indices, places)
+    elif f.inv:
+        indices = g.constant(on_host(f.indices)[0].argsort())
+    return g.op("Gather", x, indices, axis=axis)
+
+
+@converts("SelectItem")
+def _select_item(g: Context, f: Any, x: Value, t: Value) -> str:
+    if g.has("GatherElements"):
+        return g.squeeze(g.op("GatherElements", x, g.unsqueeze(t, 1), axis=1), 1)
+    hits = g.one_hot(t, x.shape[1], x.dtype)
+    return g.reduce("ReduceSum", g.op("Mul", x, hits), [1])
+
+
+@converts("EmbedIDFunction")
+def _embed(g: Context, f: Any, x: Value, W: Value) -> str:
+    ids = g.cast(x, numpy.promote_types(x.dtype, numpy.int32), x.dtype)
+    if f.ignore_label is None:
+        return g.op("Gather", W, ids)
+    kept = g.op("Sub", g.constant(1, numpy.int32), g.equals(ids, f.ignore_label, numpy.int32))
+    rows = g.op("Gather", W, g.op("Mul", g.cast(ids, numpy.int32), kept))
+    return g.op("Mul", rows, g.unsqueeze(g.cast(kept, W.dtype), x.ndim))

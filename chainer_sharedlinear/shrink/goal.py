@@ -1,0 +1,38 @@
+"""What a user asks of a step: an error or a size."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import warnings
+
+DEFAULT_ERROR = 0.003
+LARGE_ERROR = 0.1
+
+
+def error_goal(max_error: float | None, **sizes: object) -> float | None:
+    """The error to keep within, or ``None`` if one of the ``sizes`` is stated."""
+    stated = [name for name, size in sizes.items() if size is not None]
+    if stated and max_error is not None:
+        raise TypeError(f"pass max_error or {stated[0]}, not both: each decides the other")
+    if max_error is None:
+        return None if stated else DEFAULT_ERROR
+    if not 0 < check_number("max_error", max_error) < math.inf:
+        raise ValueError(f"max_error must be above 0, as in {DEFAULT_ERROR}, not {max_error}")
+    return float(max_error)
+
+
+def check_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
+def warn_if_large(error: float | None, name: str) -> None:
+    """For the caller of a step that was given a size."""
+    if error is not None and error > LARGE_ERROR:
+        warnings.warn(
+            f"the result's error is {error:.3g} ({name}), so it may be much worse than the "
+            "original; distill it, ask for a larger size, or pass max_error instead",
+            stacklevel=3,
+        )

@@ -1,0 +1,132 @@
+"""Each function that can be exported, with each of its arguments, against Chainer's own values."""
+
+import re
+from pathlib import Path
+
+import chainer
+import chainer.functions as F
+import numpy as np
+import pytest
+from helpers import bundled
+from onnx_helpers import model_of, run, run_all
+from reference import assert_close, randn
+
+from chainer_sharedlinear.calibration.outputs import leaves
+from chainer_sharedlinear.onnx import export
+from chainer_sharedlinear.onnx.converters import CONVERTERS
+
+pytestmark = pytest.mark.filterwarnings("ignore:the file fixes a batch size")
+
+# A line of the table is a call on these inputs, after the first opset that has it if that is not 7.
+# `w(...)` is a constant of that shape.
+SHAPES = {
+    "m": (4, 6),
+    "s": (2, 5, 6),
+    "x": (2, 4, 7, 6),
+    "v": (2, 4, 5, 4, 6),
+    "t": (4,),
+    "k": (4, 6),
+}
+TABLE = Path(__file__).with_name("onnx_calls.txt")
+
+
+def lines():
+    for line in TABLE.read_text(encoding="utf-8").splitlines():
+        since, _, call = line.partition(": ") if line.partition(":")[0].isdigit() else (7, "", line)
+        yield int(since), call
+
+
+def as_model(call):
+    """The model, and a function that draws its inputs."""
+
+    def forward(**inputs):
+        rng = np.random.default_rng(0)
+        return eval(
+            code,
+            {"F": F, "np": np, "w": lambda *it: np.asarray(rng.normal(size=it), "f"), **inputs},
+        )
+
+    def draw():
+        drawn = {name: randn(*SHAPES[name]) for name in names}
+        special = {"t": np.random.permutation(4).astype("i"), "k": randn(4, 6) > 0}
+        return {name: special.get(name, a) for name, a in drawn.items()}
+
+    code = compile(call, "call", "eval")
+    names = [name for name in SHAPES if re.search(rf"\b{name}\b", call)]
+    return model_of(forward), draw
+
+
+def check(call, opset):
+    model, draw = as_model(call)
+    x = draw()
+    proto = export(
+        model,
+        draw(),
+        input_names=list(x),
+        opset_version=opset,
+        input_shapes=[a.shape for a in x.values()],
+    )
+    with chainer.using_config("train", False):
+        expected = leaves(model(**{name: chainer.Variable(a) for name, a in x.items()}))
+    actual = list(run_all(proto, **x).values())
+    assert [y.dtype for y in actual] == [y.dtype for y in expected]
+    for ours, theirs in zip(actual, expected):
+        assert_close(ours, theirs, "float32")
+    return proto
+
+
+@pytest.mark.parametrize("opset", [7, 9, 10, 11, 13, 17, 18])
+@pytest.mark.parametrize("since, call", list(lines()), ids=lambda it: str(it)[:40])
+def test_values(since, call, opset):
+    if opset >= since:
+        check(call, opset)
+    else:
+        with pytest.raises(
+            ValueError, match=r"cannot export Chainer's \w+: it needs opset \d+ or later"
+        ):
+            check(call, opset)
+
+
+@bundled
+def test_rounding():
+    check("F.sign(m), F.floor(3 * m), F.ceil(3 * m), F.fix(3 * m)", 17)
+
+
+def test_the_table_covers_every_converter():
+    class Seen(chainer.FunctionHook):
+        def forward_preprocess(self, function, arrays):
+            seen.add(type(getattr(function, "function", function)).__name__)
+
+    seen = {"SharedLinearFunction", "Sign", "Floor", "Ceil", "Fix"}  # which have tests of their own
+    seen |= {"Dropout", "RsqrtGPU", "MaxPooling2D", "Shape"}  # in training, on a GPU, or faked
+    for _, call in lines():
+        model, draw = as_model(call)
+        with Seen():
+            model(**{name: chainer.Variable(a) for name, a in draw().items()})
+    assert not CONVERTERS.keys() - seen
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        ("F.inv(m[:, :4])", "Inv: there is no converter"),
+        ("F.pad(m, 1, 'mean')", "Pad: ONNX cannot pad in the mode 'mean'"),
+        ("F.pad(m, 1, 'constant', constant_values=(1, 2))", r"Pad: .* not \[1, 2\]"),
+        ("F.transpose_sequence([m, m[:2]])", r"TransposeSequence: .* one length, not \[2, 4\]"),
+        ("F.max_pooling_2d(x[..., :5], 3, 3, 1)", "MaxPoolingND gives other"),  # -inf in padding
+        ("F.where(m.array > 0, m, m * 0)", "Where is given a constant.*pass a mask"),
+    ],
+)
+def test_what_cannot_be_exported_is_named(call, message):
+    with pytest.raises(ValueError, match=f"Chainer's {message}"):
+        check(call, 17)
+
+
+@pytest.mark.parametrize("opset", [7, 17])
+def test_dropout_in_a_training_graph(opset):
+    with pytest.warns(UserWarning, match="cannot be checked"):
+        proto = export(
+            model_of(lambda x: F.dropout(x, 0.75)), randn(50, 50), train=True, opset_version=opset
+        )
+    y = run(proto, np.ones((50, 50), "f"))
+    assert set(y.ravel().tolist()) == ({0, 4} if opset > 11 else {1})  # older runtimes never drop
