@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 import chainer
 import chainer.functions as F
 from chainer import Variable, config
 from chainer.utils.type_check import InvalidType
 
-from .checks import Array
+from .checks import Array, split_shape
 from .compute import can_run_now, plan_for
 from .internals import call_modes, new_variable, record
 from .layout import Layout
 from .pattern import Pattern, PatternSpec, as_pattern
+from .weights import pattern_for
 
 
 def shared_linear(
@@ -22,11 +23,11 @@ def shared_linear(
     b: Variable | Array | None = None,
     n_batch_axes: int = 1,
     *,
-    pattern: PatternSpec = "tile",
+    pattern: PatternSpec | None = None,
 ) -> Variable:
     """Like ``F.linear``, but each column of ``W`` serves ``n`` inputs.
 
-    With the default pattern, ``y = x.dot(xp.tile(W.T, (n, 1))) + b``.
+    With ``"tile"``, ``y = x.dot(xp.tile(W.T, (n, 1))) + b``.
 
     Args:
         x: Input. The axes after the first ``n_batch_axes`` hold one sample of ``n * k`` values.
@@ -35,7 +36,8 @@ def shared_linear(
         b: Bias of shape ``(out_size,)``, or ``None``.
         n_batch_axes: How many leading axes of ``x`` the output keeps.
         pattern: The column of ``W`` that input ``j`` uses: ``j % k`` for ``"tile"``, ``j // n``
-            for ``"repeat"``, or ``pattern[j]`` for an integer array.
+            for ``"repeat"``, or ``pattern[j]`` for an integer array. By default it is that of
+            ``W`` if that is a ``SharedLinear``'s, and else ``"tile"``.
 
     Example:
         >>> import numpy as np
@@ -46,7 +48,13 @@ def shared_linear(
         >>> shared_linear(x, W, pattern="repeat")  # (1 + 2) + (3 + 4) * 10
         variable([[73.]])
     """
-    return apply_layer(x, W, b, n_batch_axes, as_pattern(pattern))
+    return apply_layer(x, W, b, n_batch_axes, _sharing(x, W, n_batch_axes, pattern))
+
+
+def _sharing(x: Any, W: Any, axes: int | None, spec: PatternSpec | None) -> Layout | Pattern:
+    """A link's ``W`` brings its layout, unless the call has another pattern or another width."""
+    pattern, own = pattern_for(W, spec)
+    return own if own and split_shape(x.shape, axes)[1] == own.in_size else pattern
 
 
 def apply_layer(
@@ -90,15 +98,22 @@ def _layout_for(sharing: Layout | Pattern, arrays: Sequence[Array], axes: int | 
 class SharedLinearFunction(chainer.FunctionNode):
     """The node behind :func:`shared_linear`. Apply it to ``(x, W)`` or ``(x, W, b)``, x 2-D."""
 
-    # apply_layer sets this to pass an x of any shape, which saves two reshape nodes.
+    # apply_layer sets these. It passes an x of any shape, which saves two reshape nodes.
     n_batch_axes: int | None = None
+    sharing: Layout | Pattern | None = None
 
-    def __init__(self, pattern: PatternSpec = "tile") -> None:
-        self.sharing: Layout | Pattern = as_pattern(pattern)
+    def __init__(self, pattern: PatternSpec | None = None) -> None:
+        self.pattern = None if pattern is None else as_pattern(pattern)
 
-    def forward(self, inputs: tuple[Array, ...]) -> tuple[Array]:
+    def apply(self, inputs: Sequence[Variable | Array]) -> tuple[Variable]:
         if not 2 <= len(inputs) <= 3:
             raise InvalidType("inputs x, W and perhaps b", f"{len(inputs)} inputs")
+        if self.sharing is None:
+            self.sharing = _sharing(inputs[0], inputs[1], self.n_batch_axes, self.pattern)
+        return super().apply(inputs)
+
+    def forward(self, inputs: tuple[Array, ...]) -> tuple[Array]:
+        assert self.sharing is not None
         self.retain_inputs((0, 1))
         self.layout = layout = _layout_for(self.sharing, inputs, self.n_batch_axes)
         self.plan = plan_for(layout, self.n_batch_axes, config.enable_backprop, *inputs)

@@ -18,7 +18,7 @@ from .initializer import SharedInitializer
 from .internals import as_initializer, is_hooked
 from .layout import Layout
 from .pattern import PatternSpec, as_pattern
-from .weights import SharedWeights
+from .weights import SharedWeights, pattern_for
 
 
 class SharedLinear(chainer.Link):
@@ -82,11 +82,12 @@ class SharedLinear(chainer.Link):
         nobias: bool = False,
         *,
         n_shares: int,
-        pattern: PatternSpec = "tile",
+        pattern: PatternSpec | None = None,
     ) -> SharedLinear:
         """Make a link from ``W`` and ``b``.
 
-        Its width is ``n_shares * W.shape[1]``, or the length of an array ``pattern``.
+        A ``SharedLinear``'s ``W`` brings its pattern and its width. For another ``W``, pattern or
+        ``n_shares``, the width is ``n_shares * W.shape[1]``, or the length of an array pattern.
         """
         if W.ndim != 2:
             raise ValueError(f"W must be 2-D, but it has shape {W.shape}")
@@ -95,8 +96,8 @@ class SharedLinear(chainer.Link):
             raise ValueError(f"b has {b.size} elements, but W has {out_size} rows")
         check_unmasked(as_array(W))
         check_unmasked(as_array(b))
-        lazy = Layout(0, check_count("n_shares", n_shares), as_pattern(pattern))
-        in_size = lazy.at_columns(k).in_size
+        n, (pattern, own) = check_count("n_shares", n_shares), pattern_for(W, pattern)
+        in_size = (own if own and own.n == n else Layout(0, n, pattern).at_columns(k)).in_size
         return cls(
             in_size, out_size, nobias, as_array(W), as_array(b), n_shares=n_shares, pattern=pattern
         )

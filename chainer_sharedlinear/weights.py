@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import chainer
+import numpy
 
 from .initializer import SharedInitializer
 from .layout import Layout
+from .pattern import TILE, Pattern, PatternSpec, as_pattern
 
 
 class SharedWeights(chainer.Parameter):
@@ -85,6 +87,16 @@ class SharedWeights(chainer.Parameter):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (*super().__reduce__(), self.sharing)
+
+
+def pattern_for(W: object, spec: PatternSpec | None) -> tuple[Pattern, Layout | None]:
+    """The pattern that ``spec`` names, or else that of ``W``; and ``W``'s layout if it has that."""
+    if not isinstance(W, SharedWeights):
+        return TILE if spec is None else as_pattern(spec), None
+    own = W.sharing
+    pattern = own.pattern if spec is None else as_pattern(spec)
+    is_own = pattern is own.pattern or numpy.array_equal(pattern.spec, own.pattern.spec)
+    return pattern, own if is_own else None
 
 
 def _rebuild(make: Any, arguments: tuple[Any, ...], layout: Layout) -> SharedWeights:

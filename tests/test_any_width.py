@@ -9,9 +9,20 @@ from chainer.utils.type_check import InvalidType
 from helpers import COPIES, correlated, error
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import assert_acts_as_dense, assert_close, dense_twin, make_link, randn, state
+from reference import (
+    assert_acts_as_dense,
+    assert_close,
+    dense_twin,
+    make_link,
+    make_pattern,
+    randn,
+    state,
+)
 
-from chainer_sharedlinear import SharedLinear
+from chainer_sharedlinear import SharedLinear, SharedLinearFunction, shared_linear
+from chainer_sharedlinear.compute import cpu_folds
+from chainer_sharedlinear.layout import Layout
+from chainer_sharedlinear.pattern import as_pattern
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -82,3 +93,33 @@ def test_a_prime_width_converts_as_well_as_its_neighbour():
         link = SharedLinear.from_linear(dense, x[:1000, :width], n_shares=4)
         errors.append(error(link, dense, x[1000:, :width]))
     assert errors[0] < 1.15 * errors[1]
+
+
+@pytest.mark.parametrize("width, n", [(12, 3), (13, 3), (784, 100)])
+def test_the_function_and_from_params_follow_the_layout_that_W_carries(kind, width, n):
+    link, x = make_link(kind, width, 5, n), randn(4, width)
+    expected = dense_twin(link)(x)
+    for options in ({}, {"pattern": link.pattern}):
+        assert_close(shared_linear(x, link.W, link.b, **options), expected)
+        assert_close(SharedLinearFunction(**options).apply((x, link.W, link.b))[0], expected)
+        assert_close(SharedLinear.from_params(link.W, link.b, n_shares=n, **options)(x), expected)
+
+
+def test_they_take_another_pattern_if_it_is_named():
+    link, x = make_link("repeat"), randn(4, 12)
+    expected = x @ np.tile(link.W.array, 3).T
+    assert_close(shared_linear(x, link.W, pattern="tile"), expected)
+    assert_close(
+        SharedLinear.from_params(link.W, None, True, n_shares=3, pattern="tile")(x), expected
+    )
+
+
+@pytest.mark.parametrize("rows", [2, 300])
+def test_an_infinite_input_stays_in_its_own_group(kind, rows):
+    """Padding reads some real input again, and multiplying that by 0 would give NaN."""
+    layout = Layout(7, 3, as_pattern(make_pattern(kind, 7, 3)))
+    for j in range(7):
+        x = np.zeros((rows, 7), "f")
+        x[:, j] = np.inf
+        expected = np.where(np.arange(3) == layout.columns[j], np.inf, 0)
+        np.testing.assert_array_equal(cpu_folds.fold(x, layout), np.tile(expected, (rows, 1)))

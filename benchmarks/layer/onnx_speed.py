@@ -22,12 +22,11 @@ from .speed import interleave
 PATTERNS = ("array", "tile", "repeat")
 
 
-def session(link: chainer.Link, x: np.ndarray) -> Call:
+def session(model: str | bytes, x: np.ndarray) -> Call:
     options = onnxruntime.SessionOptions()
     # An idle session's threads would otherwise spin, and take cores from the one being timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    proto = export(link, x[:1], input_names="x")
-    runtime = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    runtime = onnxruntime.InferenceSession(model, options)
     return Call(chainer.get_device(-1), lambda: runtime.run(None, {"x": x})[0])
 
 
@@ -38,8 +37,9 @@ def speed_ups(case: Case) -> list[float]:
         kind: SharedLinear.from_params(W, b, n_shares=case.n, pattern=pattern)
         for kind, pattern in zip(PATTERNS, (columns, "tile", "repeat"))
     }
-    contenders = {kind: session(link, x) for kind, link in links.items()}
-    contenders["dense"] = session(links["array"].to_linear(), x)
+    links["dense"] = links["array"].to_linear()
+    protos = {kind: export(link, x[:1], input_names="x") for kind, link in links.items()}
+    contenders = {kind: session(it.SerializeToString(), x) for kind, it in protos.items()}
     ours, theirs = (contenders[kind].results()[0] for kind in ("array", "dense"))
     np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
     seconds = interleave(contenders, "step")

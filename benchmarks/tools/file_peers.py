@@ -1,28 +1,26 @@
-"""The usual ways to make a model's file smaller, and how a benchmark measures a step's cost."""
+"""Ways to store a model in a small file, and how a benchmark measures a step's cost."""
 
 from __future__ import annotations
 
+import copy
 import io
-import logging
 import resource
 import sys
 import tempfile
-import warnings
-from pathlib import Path
-from typing import Any, Callable, NamedTuple
+from typing import NamedTuple
+from unittest import mock
 
 import chainer
 import numpy as np
 
 from chainer_sharedlinear import load_shared, save_shared
-from chainer_sharedlinear.onnx import export
 
 
 class Stored(NamedTuple):
     """A file's size, and the model that comes back from it."""
 
     size: int
-    run: Callable[..., Any]
+    run: chainer.Link
 
 
 def ours(small: chainer.Link, template: chainer.Link) -> Stored:
@@ -32,44 +30,38 @@ def ours(small: chainer.Link, template: chainer.Link) -> Stored:
     return Stored(len(file.getvalue()), load_shared(file, template))
 
 
-def compressed(model: chainer.Link) -> Stored:
-    file = io.BytesIO()
-    chainer.serializers.save_npz(file, model)
-    return Stored(len(file.getvalue()), model)
+def int8(model: chainer.Link) -> Stored:
+    """A byte for each weight and a scale for each row, in a compressed npz, and run in float32."""
+    decoded, file, stored = copy.deepcopy(model), io.BytesIO(), {}
+    for name, array in _arrays(decoded).items():
+        stored[name] = array
+        if array.ndim > 1:
+            scales = abs(array).max(tuple(range(1, array.ndim)), keepdims=True).clip(1e-30) / 127
+            stored[name], stored[f"{name}.scales"] = np.rint(array / scales).astype("i1"), scales
+            array[...] = stored[name] * scales
+    np.savez_compressed(file, **stored)
+    return Stored(len(file.getvalue()), decoded)
 
 
-def float16(model: chainer.Link) -> Stored:
-    """Parameters rounded to float16 for ``save_npz``, and run in float32."""
-    half = model.copy("copy")
-    half.cleargrads()
-    for param in half.params():
-        param.array = param.array.astype(np.float16)
-    size = compressed(half).size
-    for param in half.params():
-        param.array = param.array.astype(np.float32)
-    return Stored(size, half)
+def nncodec(model: chainer.Link, qp: int) -> Stored:
+    """The reference coder of ISO/IEC 15938-17, which uses no samples. Four ``qp`` are one bit."""
+    front_ends = dict.fromkeys(("nncodec.framework", "wandb"), mock.MagicMock())
+    sys.modules.update(front_ends)  # they would import TensorFlow, and are not used
+    from nncodec.nnc import compression
+
+    decoded = copy.deepcopy(model)
+    arrays = _arrays(decoded)
+    with tempfile.TemporaryDirectory() as folder:
+        stream = compression.compress(dict(arrays), f"{folder}/model", qp=qp, return_bitstream=True)
+    for name, array in compression.decompress(stream).items():
+        arrays[name][...] = array
+    return Stored(len(stream), decoded)
 
 
-def int8(model: chainer.Link, *example: np.ndarray) -> Stored:
-    """onnxruntime's ``quantize_dynamic``, per channel, run on batches of the example's size."""
-    import onnxruntime
-    from onnxruntime.quantization import quantize_dynamic
-
-    logging.disable(logging.WARNING)
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "the file fixes a batch size")
-        full, small = Path(folder, "full.onnx"), Path(folder, "small.onnx")
-        export(model, example, full)
-        quantize_dynamic(full, small, per_channel=True)
-        data = small.read_bytes()
-    session, rows = onnxruntime.InferenceSession(data), len(example[0])
-
-    def run(*x: np.ndarray) -> np.ndarray:
-        batches = zip(*(part.reshape(-1, rows, *part.shape[1:]) for part in x))
-        names = [value.name for value in session.get_inputs()]
-        return np.concatenate([session.run(None, dict(zip(names, it)))[0] for it in batches])
-
-    return Stored(len(data), run)
+def _arrays(model: chainer.Link) -> dict[str, np.ndarray]:
+    """Each parameter once, named as in PyTorch. The peers get patterns and statistics for free."""
+    paths = {id(param): (path, param.array) for path, param in model.namedparams()}.values()
+    return {path[1:].replace("/", ".").replace(".W", ".weight"): array for path, array in paths}
 
 
 def peak_gigabytes() -> float:

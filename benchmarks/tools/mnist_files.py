@@ -15,14 +15,12 @@ SAMPLES = 20_000
 
 
 def ways(small: Any, model: Any, x: np.ndarray) -> Iterator[tuple[str, file_peers.Stored]]:
-    yield "4 bits", file_peers.ours(cluster_weights(small, x, progress=False), model)
-    tiny = cluster_weights(small, x, bits=2, progress=False)
-    yield "2 bits", file_peers.ours(tiny, model)
-    tuned = distill(tiny, model, x, loss="softmax", progress=False)
-    yield "2 bits, distilled", file_peers.ours(tuned, model)
-    yield "`save_npz`", file_peers.compressed(small)
-    yield "float16", file_peers.float16(small)
-    yield "onnxruntime's int8", file_peers.int8(small, x[:100])
+    options: dict[str, Any] = {"loss": "softmax", "progress": False}
+    yield "the default error", file_peers.ours(cluster_weights(small, x, **options), model)
+    tiny = cluster_weights(small, x, bits=2.3, **options)
+    yield "2.3 bits", file_peers.ours(tiny, model)
+    yield "2.3 bits, distilled", file_peers.ours(distill(tiny, model, x, **options), model)
+    yield "int8", file_peers.int8(small)
 
 
 def measure(runs: Runs, seed: int) -> Measurements:

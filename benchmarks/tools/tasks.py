@@ -19,9 +19,13 @@ class Task(NamedTuple):
     model: chainer.Link
     x: Any
     forward: Any
-    test: list[tuple[np.ndarray, ...]]  # batches of the model's arguments
-    measure: str  # of what is lost, so lower is better
-    judge: Callable[[Callable[..., Any]], float]
+    judge: Callable[[Callable[..., Any]], float]  # what is lost, so lower is better
+
+
+class Source(NamedTuple):
+    make: Callable[[str], Task]
+    name: str  # on Hugging Face
+    measure: str
 
 
 def sentences() -> list[str]:
@@ -47,15 +51,7 @@ def language_model(name: str) -> Task:
         return float(np.mean([F.softmax_cross_entropy(y, t.ravel()).item() for y, t in pairs]))
 
     dense = log_perplexity(model)
-    measure = f"perplexity up from {np.exp(dense):.1f}, %"
-    return Task(
-        model,
-        rows[24:],
-        None,
-        test,
-        measure,
-        lambda run: 100 * np.expm1(log_perplexity(run) - dense),
-    )
+    return Task(model, rows[24:], None, lambda run: 100 * np.expm1(log_perplexity(run) - dense))
 
 
 def classifier(name: str) -> Task:
@@ -69,7 +65,7 @@ def classifier(name: str) -> Task:
     def divergence(run: Callable[..., Any]) -> float:
         return float((np.exp(dense) * (dense - log_p(run))).sum(1).mean())
 
-    return Task(model, resnet.crops(200, 0), None, test, "KL on other photos", divergence)
+    return Task(model, resnet.crops(200, 0), None, divergence)
 
 
 def encoder(name: str) -> Task:
@@ -84,17 +80,16 @@ def encoder(name: str) -> Task:
     def distance(run: Callable[..., Any]) -> float:
         return 1 - float((embed(run) * dense).sum(1).mean())
 
-    return Task(model, x, minilm.without_padding, test, "1 - cosine", distance)
+    return Task(model, x, minilm.without_padding, distance)
 
 
 TASKS = {
-    "distilgpt2": (language_model, "distilbert/distilgpt2"),
-    "ResNet-18": (classifier, "timm/resnet18.a1_in1k"),
-    "MiniLM": (encoder, minilm.NAME),
-    "ResNet-50": (classifier, "timm/resnet50.a1_in1k"),
+    "distilgpt2": Source(language_model, "distilbert/distilgpt2", "perplexity up, %"),
+    "ResNet-18": Source(classifier, "timm/resnet18.a1_in1k", "KL on other photos"),
+    "MiniLM": Source(encoder, minilm.NAME, "1 - cosine"),
+    "ResNet-50": Source(classifier, "timm/resnet50.a1_in1k", "KL on other photos"),
 }
 
 
 def load(name: str) -> Task:
-    make, published = TASKS[name]
-    return make(published)
+    return TASKS[name].make(TASKS[name].name)

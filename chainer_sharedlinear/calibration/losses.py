@@ -171,14 +171,12 @@ class Softmax(_OverOutputs):
     def _probe(self, number: int, raw: numpy.ndarray, signs: numpy.ndarray) -> numpy.ndarray:
         axis, log_p = (
             self.class_axis(raw),
-            self._log_softmax(self._filled(raw, raw) / self.softening),
+            self._log_softmax(self._filled(raw, raw) / TEMPERATURE),
         )
         root = numpy.exp(log_p / 2)
         g = root * signs  # the divergence's curvature is diag(p) - p p'
         g -= root * root * g.sum(axis, keepdims=True)
         return g * (raw.shape[axis] / raw.size / 2) ** 0.5
-
-    softening = TEMPERATURE
 
     def _log_softmax(self, logits: numpy.ndarray) -> numpy.ndarray:
         axis = self.class_axis(logits)

@@ -1,7 +1,7 @@
 """The layer's operations on NumPy arrays, as ``ops`` declares them. Every scale is 1 here.
 
-The constants are for OpenBLAS's AVX-512 kernels.
-``benchmarks/special_cases.py`` shows what each earns.
+The constants suit OpenBLAS's AVX2 and AVX-512 kernels.
+``benchmarks/layer/special_cases.py`` shows what each earns.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def folding_is_cheaper(sizes: Sizes, itemsize: int, training: bool) -> bool:
         return True  # gx is then rounded to float16 before it is tiled, not after
     # Folding reads an input, writes a sum and starts a row. Tiling W serves the whole batch.
     if kind is Table:
-        read, write = k if by_product(kind, rows, k) else 44, 48
+        read, write = k if by_product(kind, rows, width, k) else 44, 48
     else:
         read, write = 1, 130
     fold = read + 64 / n + (0 if kind is Repeat else 2500 / width)

@@ -15,8 +15,8 @@ from ..layout import Layout
 from ..pattern import REPEAT, TILE, Repeat, Tile
 from .ops import Fold
 
-FEW_COLUMNS = 10  # up to which one product with a 0/1 matrix folds many rows best
-FEW_GATHERED = 32  # the same for an array pattern, whose other way is slower
+FEW_GATHERED = 24  # columns, up to which a product with a 0/1 matrix beats a gather
+NARROW, FEW_COLUMNS = 160, 12  # inputs and columns, up to which it beats a sum for each row too
 GATHER_IN_PARTS = 2**20  # values of x, from which an array pattern folds it part by part
 PART = 2**18  # bytes that stay in a core's cache
 
@@ -28,15 +28,17 @@ def fold(x: ndarray, layout: Layout) -> ndarray:
 def choose_fold(kind: type, rows: int, in_size: int, k: int) -> Fold:
     if kind is Repeat or k == 1:
         return _fold_neighbours
-    if by_product(kind, rows, k):
+    if by_product(kind, rows, in_size, k):
         return _fold_by_product
     if kind is Tile:
         return _fold_blocks
     return _gather if rows * in_size < GATHER_IN_PARTS else _gather_in_parts
 
 
-def by_product(kind: type, rows: int, k: int) -> bool:
-    return k <= (FEW_COLUMNS if kind is Tile else FEW_GATHERED) and rows >= 128 + 4 * k
+def by_product(kind: type, rows: int, in_size: int, k: int) -> bool:
+    if kind is Tile:
+        return in_size <= NARROW and k <= FEW_COLUMNS and rows >= 200
+    return k <= FEW_GATHERED and rows >= 64 + 4 * k
 
 
 def tile(a: ndarray, layout: Layout) -> ndarray:
@@ -83,12 +85,16 @@ def _fold_blocks(x: ndarray, layout: Layout, scale: float) -> ndarray:
 
 def _fold_by_product(x: ndarray, layout: Layout, scale: float) -> ndarray:
     with numpy.errstate(invalid="ignore"):
-        out = x @ numpy.eye(layout.k, dtype=x.dtype).take(layout.columns, axis=0)
+        out = x @ (_kept_membership if layout.in_size <= 4096 else _membership)(layout, x.dtype)
     if not numpy.isfinite(out).all():  # an infinity times 0 has spoilt its row's other groups
         spoilt = ~numpy.isfinite(out).all(axis=1)
         plain = _fold_blocks if layout.pattern is TILE else _gather
         out[spoilt] = plain(x[spoilt], layout, scale)
     return out
+
+
+def _membership(layout: Layout, dtype: numpy.dtype) -> ndarray:
+    return numpy.eye(layout.k, dtype=dtype).take(layout.columns, axis=0)
 
 
 def _gather(x: ndarray, layout: Layout, scale: float) -> ndarray:
@@ -113,3 +119,4 @@ def _take(a: ndarray, columns: ndarray) -> ndarray:
 
 
 _kept_ones = functools.lru_cache(4096)(numpy.ones)
+_kept_membership = functools.lru_cache(32)(_membership)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import zlib
 from typing import Any, Dict, Iterable
 
@@ -22,13 +23,13 @@ from .progress import Progress, log
 from .sensitivity import NO_GRADIENT, NOT_FINITE, UNMEASURED
 
 Grids = Dict[str, Grid]  # by the parameters' paths
-PROBES = 48  # batches that are backpropagated
-MOST_EPOCHS = 4  # if x has fewer batches than that
+PROBES, MOST_PROBES = 48, 200  # batches that are backpropagated
+MOST_EPOCHS = 4  # if x has fewer batches than PROBES
 NOT_SMALLER = "it would not get smaller on disk"
 
 
 class Candidates:
-    """Works on ``small``, a copy of the model. A tied array goes by the path of its first holder."""
+    """Works on ``small``, a copy of the model. A tied array goes by its first holder's path."""
 
     def __init__(self, model: Any, skip: Iterable[Any], bar: Progress) -> None:
         skipped, self.bar = _skipped(model, skip), bar
@@ -39,6 +40,7 @@ class Candidates:
         self._reasons: dict[str, str] = {}
         self._groups = {group[0].path: group for group in tied_groups(self.small)}
         self._originals = {group[0].path: group[0].param for group in tied_groups(model)}
+        self._exact_bytes: dict[str, float] = {}
         self._matrices: dict[str, numpy.ndarray] = {}
         for group in tied_groups(model):
             self._consider(group, any(id(place.param) in skipped for place in group))
@@ -72,10 +74,9 @@ class Candidates:
         """Learn from the gradients how much each weight matters."""
         groups = {it[0].path: it for it in tied_groups(calibration.reference.model)}
         found = {path: Curvature(W.shape) for path, W in self._matrices.items()}
-        count = min(PROBES, MOST_EPOCHS * calibration.steps) if found else 0
-        if found:
-            count = max(count, min(calibration.steps, 4 * PROBES))
-        batches = itertools.chain.from_iterable(map(calibration.training, range(MOST_EPOCHS)))
+        epochs = min(math.ceil(PROBES / calibration.steps), MOST_EPOCHS) if found else 0
+        count = min(epochs * calibration.steps, MOST_PROBES)
+        batches = itertools.chain.from_iterable(map(calibration.training, range(epochs)))
         rng = numpy.random.default_rng(0)
         for batch in self.bar.track(itertools.islice(batches, count), "measuring", "batch", count):
             self._add_batch(calibration, batch, {path: groups[path] for path in found}, found, rng)

@@ -101,7 +101,7 @@ def _coarsest_within(max_error: float, candidates: Candidates, calibration: Cali
             "is out of reach; a loss must be 0 for equal outputs"
         )
     while candidates.rounders:
-        best, scan = None, Scan(max_error, max_error, enough=0.88, tries=TRIES)
+        best, scan = None, Scan(max_error, max_error, enough=0.9, tries=TRIES)
         for estimate in scan:
             grids = candidates.round(estimate)
             if scan.report(error(grids)):

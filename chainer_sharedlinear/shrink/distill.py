@@ -111,7 +111,7 @@ class _Distiller:
 
     def run(self, epochs: int, bar: Progress) -> None:
         steps = epochs * self.calibration.steps
-        rate = self._find_rate(min(steps, TRIAL_STEPS))
+        rate = self._find_rate(steps)
         batches = bar.track(self._batches(), "distilling", "batch", steps)
         for step in self._train(batches, steps, rate):
             if step % self.calibration.steps == 0:
@@ -119,17 +119,17 @@ class _Distiller:
                 self.epochs_done += 1
 
     def _find_rate(self, steps: int) -> float:
-        """The highest that gains half as much as the best in a short trial, which favours low ones."""
-        gains: dict[float, float] = {}
+        """From short trials. A longer run has more steps to settle in, so it bears a higher rate."""
+        length, losses = min(steps, TRIAL_STEPS), {}
         for rate in RATES:
-            for _ in self._train(self._batches(), steps, rate):
+            for _ in self._train(self._batches(), length, rate):
                 pass
             self._keep_if_best()
-            gains[rate] = numpy.nan_to_num(self.unit - self._validation_loss(), nan=-math.inf)
-            if gains[rate] < max(gains.values()) > 0 or 2 * gains[rate] > self.unit:
+            losses[rate] = numpy.nan_to_num(self._validation_loss(), nan=math.inf)
+            best = min(losses, key=losses.__getitem__)
+            if best != rate and losses[best] < self.unit:
                 break
-        most = max(gains.values())
-        return next(rate for rate, gain in gains.items() if gain >= min(most, most / 2))
+        return min(RATES[0], best * (steps / length) ** 0.5)
 
     def _train(self, batches: Iterable[Batch], steps: int, rate: float) -> Iterator[int]:
         """From the start. Yields the number of steps that are done."""
