@@ -243,3 +243,9 @@ def test_rounding_passes_no_gradient_on(name):
     x = chainer.Variable(3 * randn(9))
     F.sum(getattr(F, name)(2 * x) + x).backward()
     assert x.grad.tolist() == [1] * 9
+
+
+@bundled
+def test_permutate_along_a_negative_axis():
+    x = randn(3, 3)
+    assert_close(F.permutate(x, np.int32([2, 0, 1]), -1), x[:, [2, 0, 1]])

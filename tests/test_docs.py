@@ -6,10 +6,16 @@ import re
 import pytest
 from helpers import ROOT, snippets
 
+import chainer_sharedlinear
 from chainer_sharedlinear import function, link
 from chainer_sharedlinear.shrink import cluster, share, summary
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "benchmarks/README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda p: p.name)
@@ -37,3 +43,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in titles]
+
+
+def test_the_version_is_the_changelogs_newest():
+    newest = re.search(
+        r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.MULTILINE
+    )
+    assert chainer_sharedlinear.__version__ == newest[1]

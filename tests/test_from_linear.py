@@ -165,7 +165,7 @@ def test_the_fit_is_least_squares_with_fewer_samples_than_groups(kind):
     dense, x = L.Linear(60, 5, nobias=True), correlated(8, 60)
     pattern = make_pattern(kind, 60, 3)
     link = SharedLinear.from_linear(dense, x, n_shares=3, pattern=pattern)
-    S, ridge = np.eye(20)[columns(pattern, 60, 3)], fit.Inputs(x, x.dtype, False).ridge
+    S, ridge = np.eye(20)[columns(pattern, 60, 3)], least_squares.Inputs(x, x.dtype, False).ridge
     C = x.T @ x / 8 + np.diag(ridge)
     assert_close(link.W, dense.W.array @ C @ S @ np.linalg.inv(S.T @ C @ S))
 
@@ -204,7 +204,7 @@ def test_the_search_looks_at_the_outputs_that_vary_most(monkeypatch):
     x[:, 30:] *= 0.01
     W[:4, :30], W[4:, 30:] = randn(4, 30), randn(196, 30)
     monkeypatch.setattr(least_squares, "PRIOR_SAMPLES", 1)
-    kept = search.main_outputs(W, fit.Inputs(x, W.dtype, True))
+    kept = search.main_outputs(W, least_squares.Inputs(x, W.dtype, True))
     assert (x @ kept).var(0).sum() > 0.9999 * (x @ W[:4].T).var(0).sum()
 
 

@@ -15,7 +15,7 @@ from chainer_sharedlinear.calibration.outputs import leaves
 from chainer_sharedlinear.onnx import export
 from chainer_sharedlinear.onnx.converters import CONVERTERS
 
-pytestmark = pytest.mark.filterwarnings("ignore:the file fixes a batch size")
+pytestmark = pytest.mark.filterwarnings("ignore:batch_matmul is deprecated")
 
 # A line of the table is a call on these inputs, after the first opset that has it if that is not 7.
 # `w(...)` is a constant of that shape.
@@ -88,7 +88,8 @@ def test_values(since, call, opset):
 
 
 @bundled
-def test_rounding():
+def test_functions_that_the_bundle_mends():
+    check("F.permutate(s, np.int32([1, 2, 0, 4, 3]), -2)", 17)
     check("F.sign(m), F.floor(3 * m), F.ceil(3 * m), F.fix(3 * m)", 17)
 
 

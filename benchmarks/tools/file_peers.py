@@ -7,7 +7,7 @@ import io
 import resource
 import sys
 import tempfile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import chainer
@@ -32,7 +32,8 @@ def ours(small: chainer.Link, template: chainer.Link) -> Stored:
 
 def int8(model: chainer.Link) -> Stored:
     """A byte for each weight and a scale for each row, in a compressed npz, and run in float32."""
-    decoded, file, stored = copy.deepcopy(model), io.BytesIO(), {}
+    decoded, file = copy.deepcopy(model), io.BytesIO()
+    stored: dict[str, Any] = {}
     for name, array in _arrays(decoded).items():
         stored[name] = array
         if array.ndim > 1:

@@ -1,4 +1,4 @@
-"""A clustered ResNet-18 in onnxruntime beside the dense one, and the memory of an export (POSIX)."""
+"""A clustered ResNet-18 in onnxruntime beside the dense one, and an export's memory (POSIX)."""
 
 from __future__ import annotations
 

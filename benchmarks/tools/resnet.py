@@ -13,12 +13,20 @@ import numpy as np
 from . import hub
 
 SIDE = 160
-MEAN, SPREAD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+MEAN, SPREAD = np.array([0.485, 0.456, 0.406], "f"), np.array([0.229, 0.224, 0.225], "f")
 # These come with scikit-image, and the last two with scikit-learn. Alternate ones form a group.
-PHOTOS = (
-    "astronaut.png chelsea.png coffee.png motorcycle_left.png rocket.jpg camera.png coins.png "
-    "brick.png china.jpg flower.jpg"
-).split()
+PHOTOS = [
+    "astronaut.png",
+    "chelsea.png",
+    "coffee.png",
+    "motorcycle_left.png",
+    "rocket.jpg",
+    "camera.png",
+    "coins.png",
+    "brick.png",
+    "china.jpg",
+    "flower.jpg",
+]
 
 
 class Stage(chainer.Chain):

@@ -37,8 +37,8 @@ def compare(outputs: Iterable[tuple[Any, Any]], loss: Loss) -> Comparison:
                 integers.add_hits(a == b)
             elif is_prediction(b) and b.size and b.ndim > 1 and b.shape[loss.class_axis(b)] > 1:
                 classes.add_hits(a.argmax(loss.class_axis(b)) == b.argmax(loss.class_axis(b)))
-    error = sum(it.total / it.count for it in errors.values()) / len(errors) if errors else None
-    return Comparison(error, classes.value, integers.value, reshaped)
+    mean = sum(it.total / it.count for it in errors.values()) / len(errors) if errors else None
+    return Comparison(mean, classes.value, integers.value, reshaped)
 
 
 class _Mean:

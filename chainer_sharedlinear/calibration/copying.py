@@ -54,7 +54,7 @@ def clone(
     bound = leading_to(copied + buffers, objects)
     free = (set(map(id, objects)) - bound) | set(map(id, buffers))
     for link, state in zip(links, copy_objects(states, memo, bound, free)):
-        vars(memo[id(link)]).update(state)
+        memo[id(link)].__dict__.update(state)
     _check_cut_off(model, replacements, memo)
     return memo[id(model)]
 

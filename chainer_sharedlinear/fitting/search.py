@@ -1,7 +1,8 @@
 """Finds the pattern under which ``least_squares.fit_weights`` loses least. Host arrays only.
 
 First, inputs with similar weights are grouped. Then pairs of inputs swap groups wherever that
-lowers the error left after fitting. The notation is that of ``least_squares``, with ``X`` transposed.
+lowers the error left after fitting. The notation is that of ``least_squares``, with ``X``
+transposed.
 
 Where ``n`` does not divide the width, inputs that are always 0 fill the groups up. They are
 numbered after the real ones, and being fewer than ``n``, never make a whole group.

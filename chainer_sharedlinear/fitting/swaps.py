@@ -1,6 +1,7 @@
 """The exact worth of letting two inputs swap groups, with the weights fitted anew.
 
-The notation is that of ``least_squares``, with ``X`` transposed. docs/contributing.md has the derivation.
+The notation is that of ``least_squares``, with ``X`` transposed.
+docs/contributing.md has the derivation.
 """
 
 from __future__ import annotations

@@ -27,10 +27,10 @@ def compared_with(example: Example) -> list[list[float]]:
     """For each input. A threshold gives a number on either side of it too."""
     found: list[list[float]] = [[] for _ in example.arrays]
     x = example.variables(example.arrays)
-    with contextlib.suppress(ModelFails), failing_on(example.arrays):  # it may want a plain array
-        with example.trial(), chainer.no_backprop_mode():
-            spies = [it.array.view(type=_spy(type(it.array), notes)) for it, notes in zip(x, found)]
-            example.call(list(map(chainer.Variable, spies)))
+    tolerant = contextlib.suppress(ModelFails)  # it may insist on a plain array
+    with tolerant, failing_on(example.arrays), example.trial(), chainer.no_backprop_mode():
+        spies = [it.array.view(type=_spy(type(it.array), notes)) for it, notes in zip(x, found)]
+        example.call(list(map(chainer.Variable, spies)))
     return found
 
 
@@ -70,5 +70,5 @@ def _spy(base: type, notes: list[float]) -> type:
     members = {f"__{name}__": comparison(name) for name in (*EQUALITIES, *ORDERINGS)}
     if base is numpy.ndarray:  # CuPy's functions ask no subclass
         members.update(__array_ufunc__=ufunc, __array_function__=other_function)
-    spy = type("Spy", (base,), members)
+    spy: Any = type("Spy", (base,), members)
     return spy

@@ -48,7 +48,7 @@ class Translator:
             values.update(self._convert(g, step, twin, values))
         for name, y in traced.outputs.items():
             g.nodes.append(helper.make_node("Identity", [values[y.node]], [name], f"{name}/output"))
-        computed = {
+        computed: dict[str, Any] = {
             values[source]: array
             for step in traced.steps
             for source, array in zip(step.sources, step.arrays)

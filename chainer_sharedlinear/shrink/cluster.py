@@ -113,7 +113,8 @@ def _coarsest_within(max_error: float, candidates: Candidates, calibration: Cali
         while len(grids) > 1:  # a gradient is local, and may have missed a cliff
             items = list(grids.items())
             grids = max(dict(items[: len(items) // 2]), dict(items[len(items) // 2 :]), key=error)
-        candidates.leave(*grids, "rounding it costs far more than its gradient shows")
+        (culprit,) = grids
+        candidates.leave(culprit, "rounding it costs far more than its gradient shows")
     return {}
 
 

@@ -119,7 +119,7 @@ class _Distiller:
                 self.epochs_done += 1
 
     def _find_rate(self, steps: int) -> float:
-        """From short trials. A longer run has more steps to settle in, so it bears a higher rate."""
+        """From short trials. A longer run has more steps to settle, so it bears a higher rate."""
         length, losses = min(steps, TRIAL_STEPS), {}
         for rate in RATES:
             for _ in self._train(self._batches(), length, rate):

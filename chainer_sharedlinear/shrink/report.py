@@ -26,7 +26,7 @@ class Layer(NamedTuple):
 
 @dataclasses.dataclass(repr=False)
 class Report:
-    """What :func:`summary` returns. A field is ``None`` if it was not, or could not be, measured."""
+    """What :func:`summary` returns. A field is ``None`` where it was not measured."""
 
     layers: list[Layer]
     parameters: int  # a tied array counts once

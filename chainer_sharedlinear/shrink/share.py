@@ -151,7 +151,8 @@ def _smallest_within(
     max_error: float, calibration: Calibration, plan_for: Callable[[float], Plan], bar: Progress
 ) -> Any:
     """The estimates only rank the plans. A conversion and a run show whether one will do."""
-    best, errors = clone(calibration.model), {}
+    best = clone(calibration.model)
+    errors: dict[tuple[int, ...], float] = {}
     scan = Scan(max_error, max_error, enough=0.8, tries=4 * TRIES)
     for estimate in scan:
         plan = plan_for(estimate)

@@ -13,8 +13,24 @@ from .context import CONVERTERS, Context, converts
 
 # Chainer's names, and ONNX's.
 OPERATORS = {
-    **{name: name for name in "Add Sub Mul Div Neg Exp Log Sqrt Erf Sign Floor Ceil".split()},
-    **{name: name for name in "Sin Cos Tan Sinh Cosh Tanh Sigmoid".split()},
+    **{
+        name: name
+        for name in [
+            "Add",
+            "Sub",
+            "Mul",
+            "Div",
+            "Neg",
+            "Exp",
+            "Log",
+            "Sqrt",
+            "Erf",
+            "Sign",
+            "Floor",
+            "Ceil",
+        ]
+    },
+    **{name: name for name in ["Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Sigmoid"]},
     "Absolute": "Abs",
     "Arccos": "Acos",
     "Arcsin": "Asin",

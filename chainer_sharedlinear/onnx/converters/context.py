@@ -42,9 +42,9 @@ class Context(SizedBuilder):
 
     def array(self, array: Any, dtype: Any = None) -> str:
         """An array or a number that a function was given. It may be an input or a parameter."""
-        name = self.inputs.get(id(array))
-        if name is None and getattr(array, "ndim", 0):
-            name = self.parameters.value(self, array)  # type: ignore[assignment]
+        name: str | None = self.inputs.get(id(array))
+        if name is None and numpy.ndim(array):
+            name = self.parameters.value(self, array)
         if name is None:
             (array,) = on_host(array)
             return self.constant(array, dtype or array.dtype)

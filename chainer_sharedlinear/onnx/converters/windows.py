@@ -24,6 +24,7 @@ class _Window(NamedTuple):
     @classmethod
     def of(cls, f: Any, W: Value | None = None) -> _Window:
         """Chainer's 2-D functions have their own names for these."""
+        parts: tuple[Any, ...]
         if hasattr(f, "sy"):
             size = W.shape[2:] if W else (f.kh, f.kw)
             parts = size, (f.sy, f.sx), (f.ph, f.pw), (getattr(f, "dy", 1), getattr(f, "dx", 1))
