@@ -330,6 +330,7 @@ X = randn(50, 64)
         ({"skip": "/9"}, ValueError, "skip names '/9', but the model's paths are"),
         ({"skip": [L.Linear(2, 2)]}, ValueError, "a Linear that is not in the model"),
         ({"skip": "/"}, ValueError, "nothing to cluster. /0/W stays exact: skip="),
+        ({"x": X[:, :5]}, ValueError, "^the model does not run on x.*5 != 64"),
         ({"x": X[:1]}, ValueError, "2 or more samples"),
         ({"x": np.where(np.arange(50)[:, None] == 7, np.nan, X)}, ValueError, "sample 7 of x"),
         ({"forward": lambda m, x: F.argmax(m(x), 1)}, ValueError, "no float array"),

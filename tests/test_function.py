@@ -241,7 +241,7 @@ def test_the_node_takes_two_or_three_inputs_and_a_2d_x():
     "pattern, message",
     [
         ("tiles", "'tile', 'repeat' or an integer array, not 'tiles'"),
-        (None, "not None"),
+        (3, "not 3"),
         ([], r"shape \(0,\)"),
         ([[0, 1, 2], [0, 1, 2]], r"shape \(2, 3\)"),
         ([0.0, 1.0, 2.0] * 2, "integers, not float64"),

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import time
-
 import chainer
 import chainer.links as L
 import numpy as np
@@ -23,10 +21,8 @@ def shrink_mlp(runs: Runs, seed: int) -> Measurements:
     x, before = np.random.permutation(runs.train[0])[:SAMPLES], accuracy(model, runs.test)
     for ratio in RATIOS:
         column, size = f"ratio {ratio}", model.count_params() // ratio
-        start = time.perf_counter()
         small = share_weights(model, x, ratio=ratio, loss="softmax", progress=False)
         tuned = distill(small, model, x, loss="softmax", progress=False)
-        seconds = time.perf_counter() - start
         low_rank, narrow = truncated(model, x[:5000], size), pruned(model, x[:5000], size)
         rows = {
             "`share_weights`": small,
@@ -40,7 +36,6 @@ def shrink_mlp(runs: Runs, seed: int) -> Measurements:
         }
         for row, result in rows.items():
             yield row, column, before - accuracy(result, runs.test)
-        yield "seconds for our two steps", column, seconds
 
 
 class RowReader(chainer.Chain):

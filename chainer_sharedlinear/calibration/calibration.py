@@ -108,14 +108,14 @@ class Calibration:
 
     def require_validation(self) -> None:
         """Raise unless there are held-out samples, on which the model repeats its outputs."""
+        if not is_repeatable(self.reference, next(self.training())):
+            raise ValueError(UNREPEATABLE)
         if not isinstance(self._samples, Rows) and self._samples.uncut:
             raise ValueError(
                 f"samples are held out along the first axis of x, but {self._samples.uncut}; "
                 "pass x with a sample in each row, or a dataset, and a forward= that arranges a "
                 "batch for the model"
             )
-        if not is_repeatable(self.reference, next(self.training())):
-            raise ValueError(UNREPEATABLE)
         if not self.can_validate:
             what = "samples" if isinstance(self._samples, Rows) else "batches"
             raise ValueError(f"x must hold 2 or more {what}, to fit on and to check on, not 1")
