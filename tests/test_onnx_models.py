@@ -266,3 +266,16 @@ def test_an_lstm_on_a_gpu_that_is_not_the_current_one():
     with pytest.warns(UserWarning, match="keeps a state"):
         proto = export(model, model.device.send(x))
     assert_close(run(proto, x), model.to_device("@numpy")(x))
+
+
+def test_a_model_that_takes_only_multiples_of_a_size():
+    def blocks(x):
+        coarse = F.resize_images(F.average_pooling_2d(x, 8), x.shape[2:])
+        return F.space2depth(x + coarse, 8)
+
+    x, shapes = randn(1, 2, 24, 40), ("batch", 2, "height", "width")
+    assert_close(
+        run(export(model_of(blocks), randn(1, 2, 16, 16), input_shapes=shapes), x), blocks(x)
+    )
+    with pytest.warns(UserWarning, match="no free axis is checked"):
+        export(model_of(lambda x: x.reshape(1, 512)), randn(1, 2, 16, 16), input_shapes=shapes)

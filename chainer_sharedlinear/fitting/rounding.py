@@ -1,7 +1,7 @@
 """Rounds a matrix so that each weight adds the same to the model's error. Host arrays only.
 
 To second order, a change ``D`` in the matrix adds ``sum(rows[i] * D[i] @ H @ D[i])`` to the error.
-docs/contributing.md has the derivation and the credit.
+docs/contributing.md has the derivation, and docs/shrinking-costs.md the credit.
 """
 
 from __future__ import annotations

@@ -9,7 +9,7 @@ import numpy
 from onnx import numpy_helper
 
 from . import probes
-from .example import ModelFails, Shape
+from .example import ModelFails, Shape, free_axes
 from .graph import Graph
 from .tracing import Trace
 from .translation import Translator
@@ -23,7 +23,7 @@ def checked(translator: Translator, declared: list[Shape] | None) -> Graph:
     example = translator.example
     fixed, checker = [a.shape for a in example.arrays], Checker(example)
     shapes = fixed if declared is None else declared
-    resized = checker.cases(probes.other_sizes(example.arrays, shapes), skip_failures=True)
+    resized = _at_other_sizes(checker, shapes)
     graph = translator.graph(shapes, _other_trace(translator, resized))
     if example.train or any(node.domain for node in graph.skeleton.graph.node):
         cause = "in training mode" if example.train else "with operators of its own"
@@ -41,6 +41,8 @@ def checked(translator: Translator, declared: list[Shape] | None) -> Graph:
             "one; export a whole sequence, or take the state as inputs and return it"
         )
     if declared is not None:
+        if not resized and any(map(free_axes, declared)):
+            _warn("the model failed at every other size that was tried, so no free axis is checked")
         return graph
 
     batched = [i for i, a in enumerate(example.arrays) if _has_batch(a)]
@@ -67,6 +69,17 @@ def checked(translator: Translator, declared: list[Shape] | None) -> Graph:
             f"{cause or failure}"
         )
     return graph
+
+
+def _at_other_sizes(checker: Checker, shapes: Sequence[Shape]) -> list[Case]:
+    """Along the free axes of ``shapes``, at sizes that the model takes."""
+    arrays = checker.example.arrays
+    trials = list(probes.other_sizes(arrays, shapes))
+    cases = checker.cases(trials, skip_failures=True)
+    if len(cases) < len(trials):
+        multiples = probes.other_sizes(arrays, shapes, multiples=True)
+        cases += checker.cases(multiples, skip_failures=True)
+    return cases
 
 
 def _other_trace(translator: Translator, resized: list[Case]) -> Trace | None:

@@ -26,15 +26,22 @@ def other_values(example: Example) -> Iterator[Inputs]:
             yield inputs
 
 
-def other_sizes(example: Inputs, shapes: Sequence[Shape]) -> Iterator[Inputs]:
-    """Axes of one name change together, and by another step than the rest."""
+def other_sizes(
+    example: Inputs, shapes: Sequence[Shape], multiples: bool = False
+) -> Iterator[Inputs]:
+    """Axes of one name change together, and by another step than the rest.
+
+    ``multiples`` of the example's sizes suit a model that takes only some sizes, as a U-Net does.
+    """
     free = {(i, axis): s[axis] or (i, axis) for i, s in enumerate(shapes) for axis in free_axes(s)}
     steps = {name: step for step, name in enumerate(dict.fromkeys(free.values()), 1)}
     rng = numpy.random.default_rng(0)
-    for factor, stride in ((0, 1), (1, 1), (2, 3)) if free else ():
+    changes = ((2, 0), (1, 1)) if multiples else ((0, 1), (1, 1), (2, 3))
+    for factor, stride in changes if free else ():
         sizes = [list(a.shape) for a in example]
         for (i, axis), name in free.items():
-            sizes[i][axis] = factor * sizes[i][axis] + stride * steps[name]
+            unit = sizes[i][axis] if multiples else 1
+            sizes[i][axis] = factor * sizes[i][axis] + stride * steps[name] * unit
         yield [_like(a, tuple(size), rng) for a, size in zip(example, sizes)]
 
 
