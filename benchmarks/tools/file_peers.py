@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import io
 import resource
 import sys
@@ -14,6 +13,7 @@ import chainer
 import numpy as np
 
 from chainer_sharedlinear import load_shared, save_shared
+from chainer_sharedlinear.calibration.copying import clone
 
 
 class Stored(NamedTuple):
@@ -32,7 +32,7 @@ def ours(small: chainer.Link, template: chainer.Link) -> Stored:
 
 def int8(model: chainer.Link) -> Stored:
     """A byte for each weight and a scale for each row, in a compressed npz, and run in float32."""
-    decoded, file = copy.deepcopy(model), io.BytesIO()
+    decoded, file = clone(model), io.BytesIO()
     stored: dict[str, Any] = {}
     for name, array in _arrays(decoded).items():
         stored[name] = array
@@ -50,7 +50,7 @@ def nncodec(model: chainer.Link, qp: int) -> Stored:
     sys.modules.update(front_ends)  # they would import TensorFlow, and are not used
     from nncodec.nnc import compression
 
-    decoded = copy.deepcopy(model)
+    decoded = clone(model)
     arrays = _arrays(decoded)
     with tempfile.TemporaryDirectory() as folder:
         stream = compression.compress(dict(arrays), f"{folder}/model", qp=qp, return_bitstream=True)

@@ -27,10 +27,13 @@ def measure(runs: Runs, seed: int) -> Measurements:
     np.random.seed(seed)
     x = np.random.permutation(runs.train[0])[:SAMPLES]
     mlp = load_shared(runs.example(seed) / "dense/model.npz", MLP())
-    folded = share_weights(mlp, x, ratio=10, loss="softmax", progress=False)
-    folded = distill(folded, mlp, x, loss="softmax", progress=False)
-    conv = train(conv_net(), runs.train, epochs=3)
-    for name, small, model in (("MLP", folded, mlp), ("conv net", conv, conv)):
+    shared = share_weights(mlp, x, ratio=10, loss="softmax", progress=False)
+    shared = distill(shared, mlp, x, loss="softmax", progress=False)
+    models = [("MLP", shared, mlp)]
+    if seed == SEEDS[0]:
+        conv = train(conv_net(), runs.train, epochs=3)
+        models.append(("conv net", conv, conv))
+    for name, small, model in models:
         before = accuracy(model, runs.test)
         for row, stored in ways(small, model, x):
             yield row, f"{name}: times smaller", 4 * model.count_params() / stored.size

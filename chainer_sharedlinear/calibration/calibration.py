@@ -108,13 +108,20 @@ class Calibration:
 
     def require_validation(self) -> None:
         """Raise unless there are held-out samples, on which the model repeats its outputs."""
-        if not is_repeatable(self.reference, next(self.training())):
+        uncut = "" if isinstance(self._samples, Rows) else self._samples.uncut
+        try:
+            repeats = is_repeatable(self.reference, next(self.training()))
+        except ValueError as error:
+            if uncut:
+                raise ValueError(f"{error}\nx was passed whole, since {uncut}") from error
+            raise
+        if not repeats:
             raise ValueError(UNREPEATABLE)
-        if not isinstance(self._samples, Rows) and self._samples.uncut:
+        if uncut:
             raise ValueError(
-                f"samples are held out along the first axis of x, but {self._samples.uncut}; "
-                "pass x with a sample in each row, or a dataset, and a forward= that arranges a "
-                "batch for the model"
+                f"samples are held out along the first axis of x, but {uncut}; pass x with a "
+                "sample in each row, or a dataset, and a forward= that arranges a batch for the "
+                "model"
             )
         if not self.can_validate:
             what = "samples" if isinstance(self._samples, Rows) else "batches"

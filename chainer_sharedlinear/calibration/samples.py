@@ -110,7 +110,7 @@ def as_samples(x: Any) -> Samples:
             raise ValueError(f"x of shape {getattr(x, 'shape', (0,))} holds no samples")
         if len(set(lengths)) == 1:
             return Rows(lengths[0], functools.partial(take_rows, x))
-        return uncut(x, f"the parts of x have lengths {lengths} there")
+        return uncut(x, f"the parts of x have lengths {lengths}")
     if type(x) in STANDARD:
         return _dataset(x.dataset, x.batch_size)
     if isinstance(x, chainer.dataset.Iterator):
