@@ -76,7 +76,12 @@ def check(call, opset):
 
 
 @pytest.mark.parametrize("opset", [7, 9, 10, 11, 13, 17, 18])
-@pytest.mark.parametrize("since, call", list(lines()), ids=lambda it: str(it)[:40])
+@pytest.mark.parametrize(
+    "since, call",
+    # Chainer's own resize_images needs np.float, which NumPy has dropped.
+    [pytest.param(*it, marks=bundled if "resize_images" in it[1] else ()) for it in lines()],
+    ids=lambda it: str(it)[:40],
+)
 def test_values(since, call, opset):
     if opset >= since:
         check(call, opset)
@@ -93,6 +98,7 @@ def test_functions_that_the_bundle_mends():
     check("F.sign(m), F.floor(3 * m), F.ceil(3 * m), F.fix(3 * m)", 17)
 
 
+@bundled
 def test_the_table_covers_every_converter():
     class Seen(chainer.FunctionHook):
         def forward_preprocess(self, function, arrays):
