@@ -23,6 +23,10 @@ def why_no_gpu():
         return f"no CUDA device answers: {error}"
 
 
+def pytest_collectstart():
+    np.random.seed(0)  # for the inputs that a file draws as it is imported
+
+
 def pytest_collection_finish(session):
     """Skip GPU tests without a GPU, unless they are all that was asked for."""
     on_gpu = [item for item in session.items if item.get_closest_marker("gpu")]

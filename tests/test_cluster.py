@@ -88,8 +88,8 @@ def test_a_size_that_costs_much_gives_a_warning():
         (lambda: L.Bilinear(20, 20, 20), (randn(99, 20), randn(99, 20))),
         (lambda: L.Bias(0, (1, 100, 64)), None),
         (
-            lambda: Model(lambda m, xs: m.rnn(None, xs)[1], rnn=L.NStepGRU(1, 50, 50, 0)),
-            [randn(3, 50) for _ in range(20)],
+            lambda: Model(lambda m, xs: F.stack(m.rnn(None, xs)[1]), rnn=L.NStepGRU(1, 50, 50, 0)),
+            [randn(3, 50) for _ in range(200)],
         ),
     ],
 )
