@@ -1,6 +1,6 @@
 """The layer's operations on NumPy arrays, as ``ops`` declares them. Every scale is 1 here.
 
-The constants suit OpenBLAS's AVX2 and AVX-512 kernels.
+The constants come from OpenBLAS's AVX-512 kernels; those of the folds, from its AVX2 ones.
 ``benchmarks/layer/special_cases.py`` shows what each earns.
 """
 
