@@ -4,8 +4,6 @@ By default on the oldest and newest supported Python on this machine. With --ful
 one, with its own pip and with the newest.
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import os
@@ -14,8 +12,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Iterator
 
 ROOT = Path(__file__).resolve().parent.parent
 NAME = "chainer-sharedlinear"

@@ -1,13 +1,12 @@
 """What the accuracy benchmarks share: full MNIST, the example's runs, and tables over seeds."""
 
-from __future__ import annotations
-
 import argparse
 import subprocess
 import sys
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Iterable, Iterator
+from typing import Any
 
 import chainer
 import chainer.functions as F

@@ -1,7 +1,5 @@
 """Checks on sizes and operands, with errors that give the cause and the numbers."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from typing import Any
@@ -10,7 +8,7 @@ import chainer
 import numpy
 from chainer.utils.type_check import InvalidType
 
-Array = Any  # a numpy.ndarray or a cupy.ndarray; CuPy is optional, so it cannot be named
+type Array = Any  # a numpy.ndarray or a cupy.ndarray; CuPy is optional, so it cannot be named
 HOST = chainer.backend.CpuDevice()
 
 

@@ -1,7 +1,5 @@
 """What converting one link takes, between ``L.Linear`` and ``SharedLinear``."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,8 +1,7 @@
 """The layer as a differentiable function."""
 
-from __future__ import annotations
-
-from typing import Any, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import chainer
 import chainer.functions as F

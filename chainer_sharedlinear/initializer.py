@@ -1,7 +1,5 @@
 """Initial weights that give a shared layer the output scale of a dense one."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import chainer

@@ -1,11 +1,10 @@
 """Every use of a name that another library keeps private."""
 
-from __future__ import annotations
-
 import copy
 import types
 import weakref
-from typing import Any, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import chainer
 import numpy

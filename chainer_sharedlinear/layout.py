@@ -1,7 +1,5 @@
 """What gives the numbers in a ``W`` their meaning: the width, ``n`` and the pattern."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy

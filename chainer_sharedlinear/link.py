@@ -1,8 +1,7 @@
 """The layer as a link: parameters, lazy width, copies and saving."""
 
-from __future__ import annotations
-
-from typing import Any, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import chainer
 import chainer.links as L

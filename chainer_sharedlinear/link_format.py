@@ -4,10 +4,9 @@ The format is ``n_shares``, ``pattern_kind``, ``pattern`` and ``in_size``, besid
 Files are forever: add to it, but never change what a key or a number means.
 """
 
-from __future__ import annotations
-
 import copy
-from typing import Any, Iterable, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import chainer
 import numpy
@@ -21,7 +20,7 @@ from .weights import SharedWeights
 KINDS = ("tile", "repeat", "array")  # pattern_kind is an index into this
 SHARING_KEYS = {"n_shares", "pattern_kind", "pattern", "in_size"}
 
-Link = Any  # a SharedLinear, whose module imports this one
+type Link = Any  # a SharedLinear, whose module imports this one
 
 
 class Incoming(NamedTuple):

@@ -1,16 +1,15 @@
 """Which inputs share a weight: a pattern sorts them into groups of at most ``n``."""
 
-from __future__ import annotations
-
 import functools
-from typing import Any, Sequence, Union
+from collections.abc import Sequence
+from typing import Any
 
 import numpy
 from chainer.backends import cuda
 
 from .checks import ceil_div
 
-PatternSpec = Union[str, Sequence[int], numpy.ndarray, "Pattern"]
+type PatternSpec = str | Sequence[int] | numpy.ndarray | "Pattern"
 
 
 class Pattern:

@@ -1,7 +1,5 @@
 """The parameter ``W``, which carries its layout wherever it goes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import chainer

@@ -1,7 +1,5 @@
 """Reads MNIST, or any set in its IDX format, and downloads the full set on request."""
 
-from __future__ import annotations
-
 import gzip
 import math
 import struct
@@ -22,7 +20,7 @@ SHA256 = {  # of the .gz files
 }
 MOST_BYTES = 2**28  # in one file, unpacked: about 340,000 images
 
-Split = tuple  # float32 images of shape (count, 784), from 0 to 1, and int32 labels
+type Split = tuple  # float32 images of shape (count, 784), from 0 to 1, and int32 labels
 
 
 class DataError(Exception):

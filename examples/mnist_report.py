@@ -1,7 +1,5 @@
 """The table and plot that end ``train_mnist.py --compare``."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from chainer.training import Trainer

@@ -1,8 +1,6 @@
 #!/usr/bin/env python
 """Shrink a dense MNIST model to a small file, and load that back into the dense class."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from pathlib import Path

@@ -1,15 +1,13 @@
 #!/usr/bin/env python
 """Train an MLP on MNIST, with a SharedLinear as its middle layer."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import signal
 import sys
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Callable
 
 import chainer
 import chainer.functions as F

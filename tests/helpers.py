@@ -10,7 +10,6 @@ import chainer
 import chainer.functions as F
 import chainer.links as L
 import numpy as np
-import pytest
 from chainer import Sequential
 from reference import assert_close, columns, host, randn
 
@@ -43,11 +42,6 @@ COPIES = {
     "Sequential": lambda link: chainer.Sequential(link).copy("copy")[0],
     "repeat": lambda link: link.repeat(2, "copy")[1],
 }
-
-
-bundled = pytest.mark.skipif(
-    "_chainer_sharedlinear_bundle" not in chainer.__file__, reason="this Chainer is the user's own"
-)
 
 
 ROOT = Path(__file__).parent.parent

@@ -79,7 +79,7 @@ def send(a, dtype=None):
     return out
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def build(source, name):
     with tempfile.TemporaryDirectory() as folder:
         library = str(Path(folder, "kernel.so"))
@@ -104,7 +104,6 @@ def as_cell(argument):
         assert argument.flags.c_contiguous, "a kernel sees only an address"
         assert argument.dtype.kind == "f" or argument.dtype == "int32"
         return ctypes.c_void_p(argument.data.ptr)
-    assert argument is not None, "before CuPy 14, None arrives as an address that is not null"
     types = {int: ctypes.c_longlong, float: ctypes.c_double}
     return types[type(argument)](argument)
 

@@ -11,14 +11,12 @@ import chainer.links as L
 import numpy as np
 import pytest
 from chainer import testing, training
-from helpers import bundled
 from packaging.requirements import Requirement
 from reference import assert_close
 
 from chainer_sharedlinear import load_shared
 
 
-@bundled
 def test_imports_give_no_warnings():
     code = "import chainer, chainer.gradient_check, onnx_chainer, chainer_sharedlinear"
     # Not "-W error": Chainer would swallow a warning that is raised inside an optional import.
@@ -39,7 +37,6 @@ assert look() == before
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@bundled
 def test_as_strided():
     x = chainer.Variable(np.arange(4, dtype="f"))
     y = F.as_strided(x, (3, 2), (1, 1))
@@ -48,13 +45,11 @@ def test_as_strided():
     assert_close(x.grad, np.array([1, 2, 2, 1]))
 
 
-@bundled
 def test_resize_images():
     y = F.resize_images(np.array([[[[0, 2], [4, 6]]]], "f"), (3, 3))
     assert_close(y[0, 0], np.array([[0, 1, 2], [2, 3, 4], [4, 5, 6]]))
 
 
-@bundled
 def test_caffe_models_open(tmp_path):
     from chainer.exporters import caffe
     from chainer.links.caffe import CaffeFunction
@@ -66,13 +61,11 @@ def test_caffe_models_open(tmp_path):
     assert_close(loaded(x), dense(x))
 
 
-@bundled
 def test_the_version_is_labelled_and_still_meets_a_pin():
     assert chainer.__version__ == metadata.version("chainer") == "7.8.1+sharedlinear"
     assert Requirement("chainer==7.8.1").specifier.contains(chainer.__version__)
 
 
-@bundled
 @pytest.mark.parametrize(
     "requirement, met", [("numpy>=1.10", True), ("numpy<1", False), ("no-such-thing", False)]
 )
@@ -81,28 +74,24 @@ def test_with_requires(requirement, met):
         assert getattr(decorate(requirement)(lambda: 0), "__unittest_skip__", False) != runs
 
 
-@bundled
 def test_categorical_log_prob():
     p = np.array([[0.2, 0.8], [0.6, 0.4]], "f")
     log_p = chainer.distributions.Categorical(p).log_prob(np.array([1, 0]))
     assert_close(log_p, np.log([0.8, 0.6]))
 
 
-@bundled
 def test_float16_sparse_matmul():
     a, b = np.array([[0, 2], [3, 0]], "e"), np.array([[1, 2], [3, 4]], "e")
     y = F.sparse_matmul(chainer.utils.to_coo(a), b)
     assert y.dtype == "e" and y.array.tolist() == [[6, 8], [3, 6]]
 
 
-@bundled
 def test_minus_one_pads_unsigned_arrays(device):
     rows = device.send([np.ones(1, "u1"), np.ones(2, "u1")])
     assert F.pad_sequence(rows, padding=-1).array.tolist() == [[1, 255], [1, 1]]
     assert chainer.dataset.concat_examples(rows, padding=-1).tolist() == [[1, 255], [1, 1]]
 
 
-@bundled
 def test_strings_in_hdf5(tmp_path):
     source, target = chainer.Link(), chainer.Link()
     source.add_persistent("text", "abç")
@@ -113,7 +102,6 @@ def test_strings_in_hdf5(tmp_path):
     assert load_shared(tmp_path / "m.h5", target).text == "abç"
 
 
-@bundled
 def test_no_deprecated_calls():
     def count(array):
         array[...] = np.arange(array.size).reshape(array.shape) + array.ndim
@@ -130,7 +118,6 @@ def test_no_deprecated_calls():
             assert next(it) == [1, 2]
 
 
-@bundled
 def test_a_log_report_goes_into_an_hdf5_snapshot(tmp_path):
     def make_trainer():
         optimizer = chainer.optimizers.SGD().setup(L.Classifier(L.Linear(2, 2)))

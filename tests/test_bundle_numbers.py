@@ -10,10 +10,8 @@ import pytest
 from chainer import optimizer_hooks, optimizers
 from chainer.link_hooks import SpectralNormalization
 from chainer.training import extensions
-from helpers import bundled
 from reference import assert_close, host, randn
 
-pytestmark = bundled
 MANY = 70_000  # more than float16 can count
 
 
@@ -212,7 +210,6 @@ def test_float16_batch_statistics(device):
     np.testing.assert_allclose([host(link.avg_mean), host(link.avg_var)], [[3, 3], [4, 4]], 0.02)
 
 
-@bundled
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("eta, decay", [(1.0, 0), (0.7, 0.01)])
 def test_adam_in_place_gives_the_bits_of_its_formula(dtype, eta, decay):
@@ -230,14 +227,12 @@ def test_adam_in_place_gives_the_bits_of_its_formula(dtype, eta, decay):
         assert link.W.array.tobytes() == W.tobytes()
 
 
-@bundled
 def test_a_deconvolution_trains_as_the_first_layer():
     x, W = randn(2, 3, 4, 4), chainer.Variable(randn(3, 2, 2, 2))
     F.sum(F.deconvolution_2d(x, W)).backward()
     assert_close(W.grad, np.broadcast_to(x.sum((0, 2, 3))[:, None, None, None], W.shape))
 
 
-@bundled
 @pytest.mark.parametrize("name", ["sign", "floor", "ceil", "fix"])
 def test_rounding_passes_no_gradient_on(name):
     x = chainer.Variable(3 * randn(9))
@@ -245,7 +240,6 @@ def test_rounding_passes_no_gradient_on(name):
     assert x.grad.tolist() == [1] * 9
 
 
-@bundled
 def test_permutate_along_a_negative_axis():
     x = randn(3, 3)
     assert_close(F.permutate(x, np.int32([2, 0, 1]), -1), x[:, [2, 0, 1]])

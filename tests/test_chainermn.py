@@ -9,7 +9,7 @@ import chainer
 import numpy as np
 import pytest
 import two_ranks
-from helpers import ROOT, bundled, snippets
+from helpers import ROOT, snippets
 from reference import assert_close
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
@@ -50,7 +50,6 @@ if comm.rank == 0:
 """
 
 
-@bundled
 def test_the_pattern_is_broadcast_with_the_weights():
     then = """
 optimizer = chainermn.create_multi_node_optimizer(chainer.optimizers.SGD(), comm).setup(link)
@@ -61,7 +60,6 @@ assert np.array_equal(link(x).array, comm.allgather(source(x).array)[0])
     mpiexec("-c", LOADS_ALONE + then)
 
 
-@bundled
 def test_every_rank_raises_if_one_has_no_weights_to_overwrite():
     then = """
 import pytest

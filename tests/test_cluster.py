@@ -8,7 +8,7 @@ import chainer.links as L
 import numpy as np
 import pytest
 from chainer import Sequential
-from helpers import bundled, correlated, saved
+from helpers import correlated, saved
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import host, make_link, randn, state
@@ -83,7 +83,7 @@ def test_a_size_that_costs_much_gives_a_warning():
         (lambda: make_link("array", 300, 60), randn(99, 300)),
         (lambda: L.EmbedID(200, 30), np.arange(2000, dtype="i") % 200),
         (lambda: L.Convolution2D(16, 32, 3), randn(99, 16, 4, 4)),
-        pytest.param(lambda: L.Deconvolution2D(32, 16, 3), randn(99, 32, 2, 2), marks=bundled),
+        (lambda: L.Deconvolution2D(32, 16, 3), randn(99, 32, 2, 2)),
         (lambda: L.ConvolutionND(3, 8, 32, 3, groups=2), randn(99, 8, 3, 3, 4)),
         (lambda: L.Bilinear(20, 20, 20), (randn(99, 20), randn(99, 20))),
         (lambda: L.Bias(0, (1, 100, 64)), None),

@@ -10,7 +10,6 @@ from pathlib import Path
 import chainer
 import host_gpu
 import pytest
-from helpers import bundled
 
 cupy = (importlib.import_module if os.environ.get("REQUIRE_CUPY") else pytest.importorskip)("cupy")
 gpu = importlib.import_module("chainer_sharedlinear.compute.gpu")
@@ -58,7 +57,6 @@ def test_the_stand_in_has_only_cupys_names_and_numbers():
     assert hasattr(cupy.cuda.MemoryPointer, "device_id") and hasattr(cupy.cuda.MemoryPointer, "ptr")
 
 
-@bundled
 @pytest.mark.parametrize(
     "module, name",
     [
@@ -75,15 +73,13 @@ def test_chainers_float16_kernels_compile(module, name):
     texts = ([getattr(arg, "value", None) for arg in args] for args in calls)
     inputs, outputs, body, _ = next(text for text in texts if text[3:] == [name])
     parameters = re.sub(r"raw (\w+)", r"CArray<\1, 2, true, true>", f"{inputs}, {outputs}")
-    headers = Path(cupy.__path__[0], "_core/include/cupy")
-    names = [f"{h}.cuh" for h in ("complex", "carray", "float16", "atomics")]
-    source = "".join(f"#include <cupy/{h}>\n" for h in names if (headers / h).exists())
+    headers = "complex", "carray", "float16", "atomics"
+    source = "".join(f"#include <cupy/{h}.cuh>\n" for h in headers)
     source += "typedef float16 T; typedef int S; typedef int int32;\n"
     source += f"__global__ void kernel(ptrdiff_t i, {parameters}) {{ {body}; }}"
     assert ".entry " in compile_for_gpu(source, 90)
 
 
-@bundled
 def test_chainer_calls_no_scatter_add_of_cupys():
     """Both forms are deprecated, in favour of add.at."""
     sources = (path.read_text("utf-8") for path in Path(chainer.__path__[0]).rglob("*.py"))

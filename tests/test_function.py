@@ -171,10 +171,12 @@ def test_plans_are_made_once_and_few_are_kept():
 @pytest.mark.parametrize("W, b", [((200, 4), (1,)), ((200, 4), (200, 1)), ((200, 1, 4), (200,))])
 def test_shapes_are_checked_without_the_type_check(device, W, b, backprop):
     arrays = device.send((randn(2, 12), randn(*W), randn(*b)))
-    with chainer.using_config("type_check", False):  # noqa: SIM117 (Python 3.8)
-        with chainer.using_config("enable_backprop", backprop):
-            with pytest.raises(InvalidType, match="has shape"):
-                shared_linear(*arrays)
+    with (
+        chainer.using_config("type_check", False),
+        chainer.using_config("enable_backprop", backprop),
+        pytest.raises(InvalidType, match="has shape"),
+    ):
+        shared_linear(*arrays)
 
 
 def test_a_plan_made_without_the_type_check_does_not_lift_it():
@@ -225,9 +227,11 @@ def test_calls_share_nothing(order):
     ],
 )
 def test_bad_operands(x, W, b, message, backprop):
-    with chainer.using_config("enable_backprop", backprop):  # noqa: SIM117 (Python 3.8)
-        with pytest.raises(InvalidType, match=message):
-            shared_linear(x, W, b)
+    with (
+        chainer.using_config("enable_backprop", backprop),
+        pytest.raises(InvalidType, match=message),
+    ):
+        shared_linear(x, W, b)
 
 
 def test_the_node_takes_two_or_three_inputs_and_a_2d_x():

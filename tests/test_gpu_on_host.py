@@ -133,9 +133,11 @@ def test_inference_skips_the_node_only_on_the_current_gpu(gpu, monkeypatch):
 def test_arrays_on_two_gpus_reach_no_kernel(gpu, stray, backprop):
     arrays = [host_gpu.send(a) for a in (randn(4, 12), randn(5, 4), randn(5))]
     arrays[stray].gpu = 1
-    with chainer.using_config("enable_backprop", backprop):  # noqa: SIM117 (Python 3.8)
-        with pytest.raises(TypeError, match=r"one GPU, but they are on GPUs \[.*1"):
-            shared_linear(*arrays)
+    with (
+        chainer.using_config("enable_backprop", backprop),
+        pytest.raises(TypeError, match=r"one GPU, but they are on GPUs \[.*1"),
+    ):
+        shared_linear(*arrays)
     assert not host_gpu.calls
 
 

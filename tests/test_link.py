@@ -167,9 +167,11 @@ def test_bad_arguments(args, n_shares, error, message):
 @pytest.mark.parametrize("type_check", [True, False])
 @pytest.mark.parametrize("width", [4, 8, 13, 24])
 def test_wrong_width(kind, width, type_check):
-    with chainer.using_config("type_check", type_check):  # noqa: SIM117 (Python 3.8)
-        with pytest.raises(InvalidType, match=f"in_size, 12\n.*width {width}"):
-            make_link(kind)(randn(2, width))
+    with (
+        chainer.using_config("type_check", type_check),
+        pytest.raises(InvalidType, match=f"in_size, 12\n.*width {width}"),
+    ):
+        make_link(kind)(randn(2, width))
 
 
 @pytest.mark.parametrize(
@@ -207,6 +209,8 @@ def test_arrays_on_different_devices(lazy):
 @pytest.mark.parametrize("backprop", [True, False])
 def test_without_the_type_check_dtypes_may_mix_as_in_L_Linear(backprop):
     link, x = make_link("tile", lazy=True), randn(2, 12, dtype="d")
-    with chainer.using_config("type_check", False):  # noqa: SIM117 (Python 3.8)
-        with chainer.using_config("enable_backprop", backprop):
-            assert_close(link(x), dense_twin(link)(x))
+    with (
+        chainer.using_config("type_check", False),
+        chainer.using_config("enable_backprop", backprop),
+    ):
+        assert_close(link(x), dense_twin(link)(x))

@@ -8,11 +8,10 @@ import chainer
 import chainer.functions as F
 import numpy as np
 import pytest
-from helpers import bundled
 from reference import assert_close, randn
 from saved.write_pickle import first
 
-pytestmark = [bundled, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 @pytest.mark.parametrize("release", [3, 4, 5, 6])

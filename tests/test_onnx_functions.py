@@ -7,7 +7,6 @@ import chainer
 import chainer.functions as F
 import numpy as np
 import pytest
-from helpers import bundled
 from onnx_helpers import model_of, run, run_all
 from reference import assert_close, randn
 
@@ -79,7 +78,7 @@ def check(call, opset):
 @pytest.mark.parametrize(
     "since, call",
     # Chainer's own resize_images needs np.float, which NumPy has dropped.
-    [pytest.param(*it, marks=bundled if "resize_images" in it[1] else ()) for it in lines()],
+    list(lines()),
     ids=lambda it: str(it)[:40],
 )
 def test_values(since, call, opset):
@@ -92,13 +91,11 @@ def test_values(since, call, opset):
             check(call, opset)
 
 
-@bundled
 def test_functions_that_the_bundle_mends():
     check("F.permutate(s, np.int32([1, 2, 0, 4, 3]), -2)", 17)
     check("F.sign(m), F.floor(3 * m), F.ceil(3 * m), F.fix(3 * m)", 17)
 
 
-@bundled
 def test_the_table_covers_every_converter():
     class Seen(chainer.FunctionHook):
         def forward_preprocess(self, function, arrays):

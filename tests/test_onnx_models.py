@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from helpers import bundled
 from onnx_helpers import input_shapes, model_of, run, run_all
 from reference import assert_close, make_link, randn
 
@@ -246,7 +245,6 @@ def test_n_step_rnns_on_sequences_of_one_length(kind):
         assert_close(ours, theirs)
 
 
-@bundled  # for resize_images
 def test_a_network_for_images_of_any_size():
     def forward(x):
         pooled, places = F.max_pooling_2d(net.down(x), 2, return_indices=True)
@@ -270,7 +268,6 @@ def test_an_lstm_on_a_gpu_that_is_not_the_current_one():
     assert_close(run(proto, x), model.to_device("@numpy")(x))
 
 
-@bundled  # for resize_images
 def test_a_model_that_takes_only_multiples_of_a_size():
     def blocks(x):
         coarse = F.resize_images(F.average_pooling_2d(x, 8), x.shape[2:])

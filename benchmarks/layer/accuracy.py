@@ -1,7 +1,5 @@
 """Accuracy on full MNIST of nets that are trained with a shared layer, for docs/patterns.md."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

@@ -1,9 +1,8 @@
 """The shapes that speed.py times, and their data."""
 
-from __future__ import annotations
-
 import math
-from typing import Any, Iterator, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -87,7 +86,7 @@ def draw(seed: int, on_gpu: bool = False) -> Iterator[Case]:
     if on_gpu:
         least, most = (64, 512, 1, 2), (65536, 32768, 16384, 128)
     while True:
-        batch, width, out_size, n = (round(v) for v in np.exp(rng.uniform(*np.log([least, most]))))
+        batch, width, out_size, n = map(round, np.exp(rng.uniform(np.log(least), np.log(most))))
         case = Case(
             batch,
             math.ceil(width / n) * n,

@@ -1,9 +1,8 @@
 """Every way to run the layer that speed.py compares."""
 
-from __future__ import annotations
-
 import time
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 import chainer
 import chainer.functions as F
@@ -14,7 +13,7 @@ from chainer_sharedlinear import SharedLinear, shared_linear
 
 from .cases import Case
 
-Device = Any  # a chainer.backend.Device
+type Device = Any  # a chainer.backend.Device
 
 
 class Contender:

@@ -1,7 +1,5 @@
 """The exported layer beside the exported dense layer, both in onnxruntime with its defaults."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 from statistics import geometric_mean

@@ -1,7 +1,5 @@
 """Eager PyTorch doing the fold."""
 
-from __future__ import annotations
-
 import importlib
 import multiprocessing
 import time

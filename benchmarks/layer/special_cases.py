@@ -1,7 +1,5 @@
 """What each special case on the CPU earns: a step without it, over a step with it."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 from unittest import mock

@@ -3,8 +3,6 @@
 docs/performance.md explains the method.
 """
 
-from __future__ import annotations
-
 import argparse
 import functools
 import itertools
@@ -12,9 +10,9 @@ import os
 import platform
 import time
 import tracemalloc
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from statistics import median
-from typing import Iterable, Mapping
 
 import chainer
 import numpy as np

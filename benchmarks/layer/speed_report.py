@@ -1,9 +1,8 @@
 """Tables and the plot for speed.py."""
 
-from __future__ import annotations
-
+from collections.abc import Iterable
 from statistics import geometric_mean
-from typing import Iterable, NamedTuple
+from typing import NamedTuple
 
 from ..markdown_table import print_header, print_row
 from .cases import Case

@@ -1,7 +1,5 @@
 """Where a training step's time goes on the CPU: each part alone, beside the whole."""
 
-from __future__ import annotations
-
 import chainer
 import numpy as np
 

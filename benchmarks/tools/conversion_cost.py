@@ -1,7 +1,5 @@
 """Time, peak memory and error of converting large random layers, on 2,000 samples (POSIX)."""
 
-from __future__ import annotations
-
 import time
 from concurrent.futures import ProcessPoolExecutor
 

@@ -1,7 +1,5 @@
 """Ways to store a model in a small file, and how a benchmark measures a step's cost."""
 
-from __future__ import annotations
-
 import io
 import resource
 import sys

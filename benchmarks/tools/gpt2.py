@@ -1,7 +1,5 @@
 """GPT-2 as a Chainer model whose head is tied to its embedding, with weights from Hugging Face."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import chainer

@@ -1,8 +1,7 @@
 """Pretrained weights and tokenizers from Hugging Face, by the model's name."""
 
-from __future__ import annotations
-
-from typing import Any, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import chainer
 import numpy as np

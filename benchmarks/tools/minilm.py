@@ -1,7 +1,5 @@
 """The sentence encoder all-MiniLM-L6-v2 as a Chainer model, with weights from Hugging Face."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import chainer

@@ -1,8 +1,7 @@
 """File size and accuracy of clustered MNIST models, beside the usual peers."""
 
-from __future__ import annotations
-
-from typing import Any, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 

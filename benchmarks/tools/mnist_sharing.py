@@ -1,7 +1,5 @@
 """Points of accuracy that shrinking loses on full MNIST, beside other ways to reach that size."""
 
-from __future__ import annotations
-
 import chainer
 import chainer.links as L
 import numpy as np

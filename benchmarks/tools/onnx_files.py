@@ -1,7 +1,5 @@
 """A clustered ResNet-18 in onnxruntime beside the dense one, and an export's memory (POSIX)."""
 
-from __future__ import annotations
-
 import multiprocessing
 import tempfile
 import time

@@ -1,12 +1,11 @@
 """File size against quality for pretrained models: clustering, NNCodec and int8 (POSIX)."""
 
-from __future__ import annotations
-
 import argparse
 import multiprocessing
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import Iterator, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 

@@ -1,7 +1,5 @@
 """timm's ResNets as Chainer models, with weights from Hugging Face, and photos to run them on."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

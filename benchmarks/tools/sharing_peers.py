@@ -1,7 +1,5 @@
 """Other ways to cut the example's MLP to ``size`` parameters, from the samples ``x`` alone."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import chainer

@@ -1,10 +1,9 @@
 """Pretrained models, each with samples, other inputs to test on, and its users' own measure."""
 
-from __future__ import annotations
-
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
 import chainer
 import chainer.functions as F

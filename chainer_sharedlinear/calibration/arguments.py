@@ -1,8 +1,7 @@
 """A model's arguments: one value, or a tuple or dict of them, with a sample in each row."""
 
-from __future__ import annotations
-
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 import chainer
 import chainer.links as L

@@ -1,11 +1,10 @@
 """Tries a model on a few samples, to learn how it takes a batch, and how large one may be."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import math
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 import chainer
 import numpy

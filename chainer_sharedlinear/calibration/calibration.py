@@ -1,11 +1,10 @@
 """The original model, its samples and the error, which every shrinking step loops over."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import chainer
 import numpy

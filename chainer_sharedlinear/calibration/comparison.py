@@ -1,9 +1,8 @@
 """How one model's outputs compare with the original's, over many batches."""
 
-from __future__ import annotations
-
 import collections
-from typing import Any, Iterable, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy
 

@@ -1,9 +1,8 @@
 """The one place where a model is copied. The copy cannot reach the original."""
 
-from __future__ import annotations
-
 import weakref
-from typing import Any, Mapping, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 import chainer
 from chainer.backend import get_device_from_array
@@ -15,11 +14,10 @@ from .reach import is_a, leading_to, members_of, reachable
 from .ties import hosts, view_like
 from .walk import attributes, join, own_params, paths_of
 
-Model = TypeVar("Model", bound=chainer.Link)
-Replacements = Mapping[chainer.Link, chainer.Link]
+type Replacements = Mapping[chainer.Link, chainer.Link]
 
 
-def clone(
+def clone[Model: chainer.Link](
     model: Model, replacements: Replacements | None = None, share_arrays: bool = False
 ) -> Model:
     """A deep copy in which every reference to a replaced link leads to its replacement.

@@ -1,8 +1,6 @@
 """Decides, from a model's structure, which links may be replaced by one of the other kind."""
 
-from __future__ import annotations
-
-from typing import Dict, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import chainer
 import chainer.links as L
@@ -13,7 +11,7 @@ from .outputs import ARRAYS
 from .reach import is_a, reachable
 from .walk import attributes, join, own_params, paths_of
 
-Obstacles = Dict[chainer.Link, str]  # each with the reason
+type Obstacles = dict[chainer.Link, str]  # each with the reason
 SHARED_ALREADY = "it is shared already; for another n, start from the original or unshare_weights"
 
 

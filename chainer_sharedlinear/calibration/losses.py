@@ -1,10 +1,9 @@
 """How far one model's outputs are from the original's: the error that every step uses."""
 
-from __future__ import annotations
-
 import copy
 from abc import ABC, abstractmethod
-from typing import Any, Callable, List, Tuple, Union
+from collections.abc import Callable
+from typing import Any
 
 import chainer
 import chainer.functions as F
@@ -16,8 +15,8 @@ from .outputs import channel_axis, on_host, predictions
 from .reach import is_a, reachable
 from .variance import Variance
 
-LossSpec = Union[str, Callable[[Any, Any], chainer.Variable], None]
-Probe = List[Tuple[chainer.Variable, numpy.ndarray]]
+type LossSpec = str | Callable[[Any, Any], chainer.Variable] | None
+type Probe = list[tuple[chainer.Variable, numpy.ndarray]]
 TEMPERATURE = 4  # softens both distributions, so that the unlikely classes count too
 
 

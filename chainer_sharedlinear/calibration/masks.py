@@ -1,7 +1,5 @@
 """Tells a model's real outputs from stand-ins such as -1e9, by the gap between them."""
 
-from __future__ import annotations
-
 import numpy
 
 DWARFS = 10  # times the width of all the clusters of values, from which a gap sets them apart

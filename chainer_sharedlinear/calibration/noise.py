@@ -1,10 +1,9 @@
 """Makes a user's code draw the same random numbers each time, and leaves its generators alone."""
 
-from __future__ import annotations
-
 import contextlib
 import random
-from typing import Any, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import chainer
 import numpy

@@ -1,9 +1,8 @@
 """Whatever a model returns, as arrays."""
 
-from __future__ import annotations
-
 import numbers
-from typing import Any, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import chainer
 import numpy

@@ -4,20 +4,19 @@
 model goes through cloudpickle, which asks us about each object on its way.
 """
 
-from __future__ import annotations
-
 import copy
 import io
 import pickle
 import types
-from typing import Any, Dict, Iterable
+from collections.abc import Iterable
+from typing import Any
 
 import chainer
 import cloudpickle
 
 from .reach import ATOMS, is_a, variables_of
 
-Memo = Dict[int, Any]  # as in copy.deepcopy: each original's copy, by the original's id
+type Memo = dict[int, Any]  # as in copy.deepcopy: each original's copy, by the original's id
 NEVER_COPIED = (type, types.ModuleType, types.CodeType, chainer.dataset.Iterator)
 
 

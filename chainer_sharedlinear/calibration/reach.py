@@ -1,7 +1,5 @@
 """What a Python object can reach: through attributes, containers, closures and global names."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import inspect
@@ -11,7 +9,8 @@ import sys
 import sysconfig
 import types
 import weakref
-from typing import Any, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import chainer
 import numpy

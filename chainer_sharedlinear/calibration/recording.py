@@ -1,8 +1,7 @@
 """Records a model's run: which links it calls, what they are given, and where their results go."""
 
-from __future__ import annotations
-
-from typing import Any, Container, Iterable, NamedTuple
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
 
 import chainer
 import numpy

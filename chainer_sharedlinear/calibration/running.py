@@ -1,10 +1,9 @@
 """Calls a model on batches, without a trace on the model, the batch or the program around them."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
-from typing import Any, Callable, Iterator, Optional
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import chainer
 
@@ -16,7 +15,7 @@ from .outputs import differences, on_host
 from .samples import Batch
 from .walk import device_of
 
-Forward = Optional[Callable[[Any, Any], Any]]
+type Forward = Callable[[Any, Any], Any] | None
 UNREPEATABLE = (
     "the model's outputs differ from run to run, even with the random generators seeded "
     "(let it draw from numpy.random, or from a generator that it holds)"
@@ -62,9 +61,13 @@ class Runner:
     def prepared(self, batch: Batch, backprop: bool = False) -> Iterator[Callable[[], Any]]:
         """The call itself, apart from what it takes to set up and to clear away."""
         data, mode = copied(batch.data), chainer.using_config("enable_backprop", backprop)
-        with trial_run(self.model, self.train), self.on_device(), mode:  # noqa: SIM117 (too long)
-            with self._noise.seeded(batch.seed):
-                yield lambda: (self.forward or self._call)(self.model, data)
+        with (
+            trial_run(self.model, self.train),
+            self.on_device(),
+            mode,
+            self._noise.seeded(batch.seed),
+        ):
+            yield lambda: (self.forward or self._call)(self.model, data)
         untrained = [path for path, param in self._lazy.items() if param.array is not None]
         if untrained:
             raise ValueError(f"the model is not trained: {untrained} are uninitialised")

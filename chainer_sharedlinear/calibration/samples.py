@@ -1,13 +1,12 @@
 """Calibration data as batches: from rows that we pick, or from batches that the user makes."""
 
-from __future__ import annotations
-
 import collections.abc
 import copy
 import functools
 import itertools
 import math
-from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Union
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import chainer
 import numpy
@@ -100,7 +99,7 @@ class Batches:
         )
 
 
-Samples = Union[Rows, Batches]
+type Samples = Rows | Batches
 
 
 def as_samples(x: Any) -> Samples:

@@ -1,8 +1,7 @@
 """Parameters that share memory: one array in two places, or an array and a view of it."""
 
-from __future__ import annotations
-
-from typing import Iterable, Mapping, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import chainer
 import numpy

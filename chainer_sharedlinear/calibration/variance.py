@@ -1,7 +1,5 @@
 """The variance of each column of one output, which is the unit of its error."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy

@@ -1,9 +1,8 @@
 """A model's links, paths and device."""
 
-from __future__ import annotations
-
 import contextlib
-from typing import Any, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import chainer
 

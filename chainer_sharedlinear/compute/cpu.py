@@ -4,10 +4,8 @@ The constants come from OpenBLAS's AVX-512 kernels; those of the folds, from its
 ``benchmarks/layer/special_cases.py`` shows what each earns.
 """
 
-from __future__ import annotations
-
 import functools
-from typing import Sequence
+from collections.abc import Sequence
 
 import numpy
 from numpy import ndarray
@@ -80,7 +78,7 @@ def _cast_halves(a: ndarray, dtype: numpy.dtype) -> ndarray:
     return numpy.ascontiguousarray(a, dtype)
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def _every_half() -> ndarray:
     with numpy.errstate(invalid="ignore"):  # some are signalling NaNs
         return numpy.arange(2**16, dtype="u2").view(HALF).astype(SINGLE)

@@ -3,8 +3,6 @@
 Sums are products with ones, which run in BLAS and beat ``sum()`` by up to ten times.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Ways to compute ``a @ b + bias`` with NumPy, and which is fastest for a shape."""
 
-from __future__ import annotations
-
 import numpy
 from numpy import ndarray
 

@@ -4,14 +4,13 @@
 so each operation is one launch. All of them run on the current device and stream.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import os
 import weakref
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any
 
 import cupy
 import numpy
@@ -25,7 +24,7 @@ from .ops import Cast, Fold, Matmul, Sizes
 SOURCE = Path(__file__).with_name("kernels.cu").read_text(encoding="utf-8")
 ROWS, BLOCK = 4, 256  # rows to a thread, as in kernels.cu; threads to a block
 PACK = 16  # bytes in the widest access
-NULL = 0  # as a pointer argument; before CuPy 14, None is not one
+NULL = 0  # as a pointer argument
 
 # Kernel instances, by the bytes of a value and the number of values in one access.
 FOLDS = {
@@ -210,7 +209,7 @@ def _upload(constant: numpy.ndarray) -> Array:
     return array
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def _scalar(value: float, char: str) -> tuple[int, numpy.ndarray]:
     """The address of a host scalar, and the array that keeps it alive."""
     array = numpy.array(value, char)

@@ -3,9 +3,8 @@
 Operands are 2-D, C-contiguous and of one dtype; a matrix product also takes their transposes.
 """
 
-from __future__ import annotations
-
-from typing import Callable, NamedTuple, Optional, Protocol, Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy
 
@@ -13,11 +12,11 @@ from ..checks import Array
 from ..layout import Layout
 
 # An array of any shape, as a plain C-contiguous one of a dtype.
-Cast = Callable[[Array, numpy.dtype], Array]
+type Cast = Callable[[Array, numpy.dtype], Array]
 # The sum of each group times a scale, from (rows, in_size) to (rows, k).
-Fold = Callable[[Array, Layout, float], Array]
+type Fold = Callable[[Array, Layout, float], Array]
 # scale * a @ b + bias, as a new C-contiguous array.
-Matmul = Callable[[Array, Array, float, Optional[Array]], Array]
+type Matmul = Callable[[Array, Array, float, Array | None], Array]
 
 
 class Sizes(NamedTuple):

@@ -4,11 +4,10 @@ It has two orders: ``x @ tile(W).T`` equals ``fold(x) @ W.T``. Either is an ordi
 layer, ``left @ right.T``, with the pattern applied to one side.
 """
 
-from __future__ import annotations
-
 import functools
 import math
-from typing import Any, Container
+from collections.abc import Container
+from typing import Any
 
 import numpy
 from chainer import config
@@ -22,7 +21,7 @@ from . import cpu
 from .ops import Ops, Sizes
 
 MOST_PLANS = 1024
-Shape = tuple
+type Shape = tuple
 
 
 class Plan:

@@ -1,15 +1,14 @@
 """Writing a file without putting the old one at risk."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import secrets
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Iterator, Union
+from typing import IO
 
-File = Union[str, os.PathLike, IO[bytes]]
+type File = str | os.PathLike | IO[bytes]
 
 
 @contextlib.contextmanager

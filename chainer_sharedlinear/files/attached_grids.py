@@ -1,7 +1,5 @@
 """How a link remembers the grids of its clustered parameters, until they are saved or exported."""
 
-from __future__ import annotations
-
 import chainer
 
 from ..calibration.outputs import on_host

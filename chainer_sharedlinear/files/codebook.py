@@ -1,7 +1,5 @@
 """Decodes the codebooks that version 1 of the packed format holds."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy

@@ -1,7 +1,5 @@
 """Opens a shrunk model's file in the dense class that it was made from."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import chainer
@@ -11,7 +9,7 @@ from chainer.serializers import NpzDeserializer
 
 from .. import conversion, link_format
 from ..calibration import eligibility
-from ..calibration.copying import Model, clone
+from ..calibration.copying import clone
 from ..calibration.outputs import on_host
 from ..calibration.ties import Place, same_view, tied_groups
 from ..calibration.walk import naming, paths_of
@@ -21,7 +19,7 @@ from .atomic import File
 from .packed_format import Contents
 
 
-def load_shared(file: File, model: Model, path: str = "") -> Model:
+def load_shared[Model: chainer.Link](file: File, model: Model, path: str = "") -> Model:
     """Return a new model with the file's values. Unlike ``load_npz``, this leaves ``model`` alone.
 
     The result is a copy of ``model``, with a ``SharedLinear`` wherever the file has one.

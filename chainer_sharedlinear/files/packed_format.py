@@ -3,11 +3,10 @@
 docs/files.md describes it. Files are forever: add to it, but never change what a key means.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
-from typing import Callable, Dict, Iterator, Mapping, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy
 
@@ -20,8 +19,8 @@ MARKER = numpy.zeros((), [("open this file with load_shared", "S1")])
 GRID_PARTS = {"like", "steps", "codes"}
 CODEBOOK_PARTS = {"shape", *Codebook._fields}
 
-Parts = Dict[str, numpy.ndarray]
-CheckShape = Callable[[str, tuple], None]
+type Parts = dict[str, numpy.ndarray]
+type CheckShape = Callable[[str, tuple], None]
 
 
 class Tie(NamedTuple):
@@ -42,7 +41,7 @@ def pack(contents: Contents, parameters: list[str]) -> dict[str, numpy.ndarray]:
     for key, array in contents.arrays.items():
         if key in contents.ties:
             tie = contents.ties[key]
-            parts = {"transposed" if tie.transposed else "tied": numpy.array(tie.key)}
+            parts: Parts = {"transposed" if tie.transposed else "tied": numpy.array(tie.key)}
         elif key in contents.grids:
             grid, like = contents.grids[key], numpy.empty((0, *array.shape), array.dtype)
             parts = {

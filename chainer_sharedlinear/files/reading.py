@@ -1,14 +1,13 @@
 """Reads a model's arrays from a file of any of our three kinds, or says what is wrong with it."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os
 import tokenize
 import zipfile
 import zlib
-from typing import IO, Any, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
 
 import chainer
 import numpy

@@ -1,7 +1,5 @@
 """Writes a model to a small file, with no loss."""
 
-from __future__ import annotations
-
 import io
 import warnings
 from typing import Any

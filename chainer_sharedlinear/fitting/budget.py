@@ -3,9 +3,8 @@
 A choice's cost is the estimated increase in the loss.
 """
 
-from __future__ import annotations
-
-from typing import Callable, NamedTuple, Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy
 

@@ -1,7 +1,5 @@
 """Weights as whole numbers of steps, and how those are stored. Host arrays only."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from typing import Any, NamedTuple

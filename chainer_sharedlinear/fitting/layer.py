@@ -1,7 +1,5 @@
 """Shared weights for one dense layer, at any ``n``."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy

@@ -5,8 +5,6 @@ inputs' covariance and ``S`` for the 0/1 matrix that folds (``fold(x) = x @ S``)
 weights are ``W C S (S' C S)^-1``. ``C`` can be huge, so the fit never forms it.
 """
 
-from __future__ import annotations
-
 import functools
 
 import numpy

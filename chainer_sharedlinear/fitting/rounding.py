@@ -4,8 +4,6 @@ To second order, a change ``D`` in the matrix adds ``sum(rows[i] * D[i] @ H @ D[
 docs/contributing.md has the derivation, and docs/shrinking-costs.md the credit.
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -1,9 +1,7 @@
 """Finds the largest setting at which a measurement stays within a limit, in a few tries."""
 
-from __future__ import annotations
-
 import math
-from typing import Iterator
+from collections.abc import Iterator
 
 STRIDE = math.log(30)  # the furthest from one try to the next
 

@@ -8,8 +8,6 @@ Where ``n`` does not divide the width, inputs that are always 0 fill the groups 
 numbered after the real ones, and being fewer than ``n``, never make a whole group.
 """
 
-from __future__ import annotations
-
 import numpy
 
 from ..checks import ceil_div

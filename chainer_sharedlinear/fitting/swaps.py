@@ -4,8 +4,6 @@ The notation is that of ``least_squares``, with ``X`` transposed.
 docs/contributing.md has the derivation.
 """
 
-from __future__ import annotations
-
 import numpy
 
 

@@ -1,16 +1,15 @@
 """Export to ONNX, in standard operators and with the small weights. Needs the ``onnx`` extra."""
 
-from __future__ import annotations
-
 import os
-from typing import Any, Callable, Mapping, Sequence, Union
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import chainer
 
 from ..checks import check_count, check_link
 from ..files.atomic import File, replacing
 
-Names = Union[str, Sequence[str], Mapping[Any, str], None]
+type Names = str | Sequence[str] | Mapping[Any, str] | None
 OLDEST_OPSET = 7
 
 

@@ -1,9 +1,7 @@
 """Leaves free the axes along which a graph agrees with its model, and says why others are not."""
 
-from __future__ import annotations
-
 import warnings
-from typing import Iterable, Sequence, Tuple
+from collections.abc import Iterable, Sequence
 
 import numpy
 from onnx import numpy_helper
@@ -15,7 +13,7 @@ from .tracing import Trace
 from .translation import Translator
 from .verify import Case, Checker, Disagrees
 
-Groups = Tuple[Tuple[int, ...], ...]  # of inputs, by their positions
+type Groups = tuple[tuple[int, ...], ...]  # of inputs, by their positions
 
 
 def checked(translator: Translator, declared: list[Shape] | None) -> Graph:

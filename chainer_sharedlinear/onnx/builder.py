@@ -1,8 +1,7 @@
 """Writes ONNX nodes, in whichever form the opset has for each."""
 
-from __future__ import annotations
-
-from typing import Any, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy
 import onnx

@@ -1,9 +1,8 @@
 """A model and its example input, as a function from a list of arrays to a list of outputs."""
 
-from __future__ import annotations
-
 import contextlib
-from typing import Any, Iterator, List, Sequence, Tuple, Union
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import chainer
 import numpy
@@ -13,8 +12,8 @@ from ..calibration.outputs import leaves, on_host
 from ..calibration.running import trial_run
 from ..checks import one_line
 
-Inputs = List[numpy.ndarray]
-Shape = Tuple[Union[int, str, None], ...]  # a name or None stands for any size
+type Inputs = list[numpy.ndarray]
+type Shape = tuple[int | str | None, ...]  # a name or None stands for any size
 
 
 class ModelFails(ValueError):

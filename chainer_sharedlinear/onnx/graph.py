@@ -1,9 +1,8 @@
 """A valid ONNX model, whose large arrays are kept apart from it so that none is copied."""
 
-from __future__ import annotations
-
 import re
-from typing import Any, Mapping, NamedTuple, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import chainer
 import numpy

@@ -1,7 +1,5 @@
 """Puts a model's arrays into a graph: each once, and a clustered one as its codes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import chainer

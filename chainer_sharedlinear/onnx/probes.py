@@ -1,8 +1,6 @@
 """Inputs that are like the example, but for their values or their sizes."""
 
-from __future__ import annotations
-
-from typing import Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy
 

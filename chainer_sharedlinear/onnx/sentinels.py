@@ -1,7 +1,5 @@
 """Finds the numbers that a model compares its inputs with, such as a padding id, by running it."""
 
-from __future__ import annotations
-
 import contextlib
 import operator
 from typing import Any

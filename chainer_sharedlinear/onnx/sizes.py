@@ -4,15 +4,14 @@ To a trace, ``x.shape[1]`` is a constant. So the model is traced twice, at diffe
 that differs between the two is read, as the graph runs, from a value whose axis differs alike.
 """
 
-from __future__ import annotations
-
-from typing import Any, Sequence, Tuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy
 
 from .builder import Builder
 
-Size = Tuple[int, int]  # in the example's trace, and in the other one
+type Size = tuple[int, int]  # in the example's trace, and in the other one
 
 
 class Value(str):

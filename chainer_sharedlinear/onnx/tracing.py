@@ -1,7 +1,5 @@
 """Records the functions that a model applies in one run."""
 
-from __future__ import annotations
-
 import collections
 from typing import Any, NamedTuple
 

@@ -1,8 +1,7 @@
 """Turns a trace into an ONNX graph, one function at a time."""
 
-from __future__ import annotations
-
-from typing import Any, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy
 from onnx import helper

@@ -4,13 +4,11 @@ A trace bakes in whatever the model computed outside its variables, such as a ma
 ``x.array``. Only a run on other inputs shows whether that matters.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Callable, Iterable, List, Tuple
 
 import numpy
 import onnx
@@ -24,7 +22,7 @@ from . import writing
 from .example import Example, Inputs, ModelFails
 from .graph import Graph, blamed
 
-Case = Tuple[Inputs, List[numpy.ndarray]]
+type Case = tuple[Inputs, list[numpy.ndarray]]
 TOLERANCE = {2: 2e-2, 4: 1e-3, 8: 1e-5}  # of a value's scale, by the bytes of a float
 JUMPY_TOLERANCE = 2e-2  # of the root mean square, where rounding can pick another maximum
 

@@ -1,7 +1,5 @@
 """Serialises a graph. Protobuf would first copy every array three times."""
 
-from __future__ import annotations
-
 import copy
 from typing import IO, TYPE_CHECKING
 

@@ -1,11 +1,10 @@
 """The parameters that clustering may round, and why the others stay exact."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import zlib
-from typing import Any, Dict, Iterable
+from collections.abc import Iterable
+from typing import Any
 
 import chainer
 import numpy
@@ -22,7 +21,7 @@ from ..fitting.rounding import Curvature, Rounder, has_few_values, lossless_grid
 from .progress import Progress, log
 from .sensitivity import NO_GRADIENT, NOT_FINITE, UNMEASURED
 
-Grids = Dict[str, Grid]  # by the parameters' paths
+type Grids = dict[str, Grid]  # by the parameters' paths
 PROBES, MOST_PROBES = 48, 200  # batches that are backpropagated
 MOST_EPOCHS = 4  # if x has fewer batches than PROBES
 NOT_SMALLER = "it would not get smaller on disk"

@@ -1,14 +1,12 @@
 """Rounds the weights of any model to a grid, so that its file is small."""
 
-from __future__ import annotations
-
 import math
-from typing import Any, Iterable
+from collections.abc import Iterable
+from typing import Any
 
 import chainer
 
 from ..calibration.calibration import Calibration
-from ..calibration.copying import Model
 from ..calibration.losses import LossSpec
 from ..calibration.running import Forward
 from ..fitting.scan import Scan
@@ -21,7 +19,7 @@ ACTIVATIONS = 2**31  # bytes, over all the samples that are read
 TRIES = 10
 
 
-def cluster_weights(
+def cluster_weights[Model: chainer.Link](
     model: Model,
     x: Any = None,
     *,

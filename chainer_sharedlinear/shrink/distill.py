@@ -1,17 +1,16 @@
 """Tunes a small model, the student, to give the outputs of the original, its teacher."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import warnings
-from typing import Any, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import chainer
 import numpy
 
 from ..calibration.calibration import Calibration
-from ..calibration.copying import Model, clone
+from ..calibration.copying import clone
 from ..calibration.losses import LossSpec
 from ..calibration.recording import unmeasured, watch
 from ..calibration.running import Forward
@@ -26,7 +25,7 @@ RATES = [0.02 / 4**i for i in range(6)]  # Adam's largest step, as a part of a p
 TRIAL_STEPS = 20
 
 
-def distill(
+def distill[Model: chainer.Link](
     small: Model,
     model: chainer.Link,
     x: Any,

@@ -1,7 +1,5 @@
 """What a user asks of a step: an error or a size."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import warnings

@@ -3,10 +3,9 @@
 This is only a hint, for code that cannot be run. ``nan_stubs`` has the proof for code that can.
 """
 
-from __future__ import annotations
-
 import types
-from typing import Any, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
 
 import chainer
 

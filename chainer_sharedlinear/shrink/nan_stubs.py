@@ -4,9 +4,7 @@ A NaN stub is a shared link that passes its calls on to the real link, and whose
 With stubs in their place, the outputs must be the same to the last bit.
 """
 
-from __future__ import annotations
-
-from typing import Sequence
+from collections.abc import Sequence
 
 import chainer
 import numpy

@@ -1,9 +1,7 @@
 """Chooses an ``n`` for each layer, from the layers' effect on the outputs."""
 
-from __future__ import annotations
-
 import math
-from typing import Callable
+from collections.abc import Callable
 
 import chainer
 import chainer.links as L

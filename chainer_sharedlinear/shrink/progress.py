@@ -1,12 +1,9 @@
 """Progress bars and closing reports on standard error, and the log."""
 
-from __future__ import annotations
-
 import logging
 import sys
-from typing import Iterable, TypeVar
+from collections.abc import Iterable
 
-T = TypeVar("T")
 log = logging.getLogger("chainer_sharedlinear")
 
 
@@ -15,7 +12,7 @@ class Progress:
         watched = bool(sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
         self.show = watched if show is None else show
 
-    def track(self, items: Iterable[T], title: str, unit: str, total: int) -> Iterable[T]:
+    def track[T](self, items: Iterable[T], title: str, unit: str, total: int) -> Iterable[T]:
         if not self.show:
             return items
         from tqdm import tqdm

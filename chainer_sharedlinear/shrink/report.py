@@ -1,9 +1,8 @@
 """What is known about a small model, as data that prints as a table."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import Iterator, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import chainer
 

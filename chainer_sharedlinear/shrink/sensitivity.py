@@ -1,8 +1,7 @@
 """One pass over the samples, which shows how much each linear link's outputs matter."""
 
-from __future__ import annotations
-
-from typing import Any, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import chainer
 import numpy

@@ -1,18 +1,17 @@
 """Converts the layers of a whole model, from dense to shared and back."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import warnings
-from typing import Any, Callable, Dict, Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import chainer
 import chainer.links as L
 
 from ..calibration import eligibility
 from ..calibration.calibration import Calibration
-from ..calibration.copying import Model, clone
+from ..calibration.copying import clone
 from ..calibration.losses import LossSpec
 from ..calibration.running import Forward
 from ..calibration.ties import count_parameters
@@ -29,12 +28,12 @@ from .planning import Planner
 from .progress import Progress
 from .report import Report
 
-Plan = Dict[chainer.Link, int]  # each link's n
+type Plan = dict[chainer.Link, int]  # each link's n
 TRIES = 5  # conversions, in the search for max_error
 RUN = ("forward", "__call__")  # methods that the NaN stubs see
 
 
-def share_weights(
+def share_weights[Model: chainer.Link](
     model: Model,
     x: Any,
     n_shares: Mapping[str | chainer.Link, int] | None = None,
@@ -109,7 +108,7 @@ def share_weights(
     return small
 
 
-def unshare_weights(model: Model) -> Model:
+def unshare_weights[Model: chainer.Link](model: Model) -> Model:
     """Return a copy of ``model`` with the same outputs, and ``L.Linear`` for each shared link."""
     paths = paths_of(model)
     shared = [link for link in paths if isinstance(link, SharedLinear)]

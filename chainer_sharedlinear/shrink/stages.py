@@ -1,8 +1,6 @@
 """Converts links in the order of their calls, each making up for the error of those before it."""
 
-from __future__ import annotations
-
-from typing import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import chainer
 import numpy

@@ -1,11 +1,10 @@
 """Reports a model's sizes, and how it compares with its original."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import time
-from typing import Any, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import chainer
 

@@ -1,8 +1,7 @@
 """Adam on a model's parameters, or on the steps of those that are clustered."""
 
-from __future__ import annotations
-
-from typing import Any, Container
+from collections.abc import Container
+from typing import Any
 
 import chainer
 import numpy

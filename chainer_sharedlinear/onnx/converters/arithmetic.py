@@ -1,7 +1,5 @@
 """Functions of one value at a time."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any

@@ -4,9 +4,8 @@ A converter is called as ``converter(context, function, *inputs)``, and returns 
 output. It raises ``Unsupported`` for arguments that it cannot express.
 """
 
-from __future__ import annotations
-
-from typing import Any, Callable, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import numpy
 
@@ -14,11 +13,10 @@ from ...calibration.outputs import on_host
 from ..parameters import Parameters
 from ..sizes import SizedBuilder, Value
 
-Converter = TypeVar("Converter", bound=Callable[..., Any])
 CONVERTERS: dict[str, Callable[..., Any]] = {}  # by the name of the function's class
 
 
-def converts(*kinds: str) -> Callable[[Converter], Converter]:
+def converts[Converter: Callable[..., Any]](*kinds: str) -> Callable[[Converter], Converter]:
     def register(converter: Converter) -> Converter:
         CONVERTERS.update(dict.fromkeys(kinds, converter))
         return converter

@@ -1,9 +1,8 @@
 """Runs converters that were written for onnx_chainer."""
 
-from __future__ import annotations
-
 import functools
-from typing import Any, Callable, Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import chainer
 

@@ -1,7 +1,5 @@
 """Functions that pick values by their positions."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

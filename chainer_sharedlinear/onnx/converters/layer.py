@@ -5,8 +5,6 @@ matrix once, as it loads the file, so the file stays small. Folding by a product
 would often be faster, but onnxruntime's ``quantize_static`` ruins such a graph.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy

@@ -1,8 +1,7 @@
 """Functions that scale values by their own statistics, or by stored ones."""
 
-from __future__ import annotations
-
-from typing import Any, Iterable
+from collections.abc import Iterable
+from typing import Any
 
 import numpy
 

@@ -1,7 +1,5 @@
 """Functions that sum along axes: reductions, products of tensors, and the softmax."""
 
-from __future__ import annotations
-
 import functools
 import string
 from typing import Any

@@ -1,7 +1,5 @@
 """``resize_images``."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy

@@ -1,7 +1,5 @@
 """The LSTM's cell. Chainer builds its other RNNs from plain functions, step by step."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy

@@ -1,8 +1,7 @@
 """Functions that rearrange, join or repeat whole axes."""
 
-from __future__ import annotations
-
-from typing import Any, Callable, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy
 

@@ -1,7 +1,5 @@
 """Functions that slide a window over an image: convolution, pooling, and their reverses."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any, NamedTuple
