@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from chainer import serializers
 from chainer.backends import cuda
+from helpers import hdf5_case
 
 from chainer_sharedlinear.compute import cpu, plan
 
@@ -61,7 +62,7 @@ def order(request, monkeypatch):
         monkeypatch.setattr(ops, "folding_is_cheaper", lambda *args: request.param == "fold x")
 
 
-@pytest.fixture(params=["npz", "hdf5"])
+@pytest.fixture(params=["npz", hdf5_case("hdf5")])
 def through_file(request, tmp_path):
     def transfer(source, target, strict=True):
         path = str(tmp_path / "model")

@@ -1,6 +1,7 @@
 """Inputs, models and checks that several test files use."""
 
 import copy
+import importlib.util
 import io
 import pickle
 import re
@@ -10,6 +11,7 @@ import chainer
 import chainer.functions as F
 import chainer.links as L
 import numpy as np
+import pytest
 from chainer import Sequential
 from reference import assert_close, columns, host, randn
 
@@ -42,6 +44,15 @@ COPIES = {
     "Sequential": lambda link: chainer.Sequential(link).copy("copy")[0],
     "repeat": lambda link: link.repeat(2, "copy")[1],
 }
+
+
+def needs(module):
+    reason = f"needs {module}, which has no build for Python 3.15 yet"
+    return pytest.mark.skipif(not importlib.util.find_spec(module), reason=reason)
+
+
+def hdf5_case(*values):
+    return pytest.param(*values, marks=needs("h5py"))
 
 
 ROOT = Path(__file__).parent.parent

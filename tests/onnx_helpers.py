@@ -1,7 +1,9 @@
 """Runs exported models in onnxruntime."""
 
 import chainer
-import onnxruntime
+import pytest
+
+onnxruntime = pytest.importorskip("onnxruntime", reason="it has no build for Python 3.15 yet")
 
 
 def run(model, *inputs):

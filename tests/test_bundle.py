@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import types
 import warnings
 from importlib import metadata
 
@@ -11,6 +12,7 @@ import chainer.links as L
 import numpy as np
 import pytest
 from chainer import testing, training
+from helpers import needs
 from packaging.requirements import Requirement
 from reference import assert_close
 
@@ -92,6 +94,7 @@ def test_minus_one_pads_unsigned_arrays(device):
     assert chainer.dataset.concat_examples(rows, padding=-1).tolist() == [[1, 255], [1, 1]]
 
 
+@needs("h5py")
 def test_strings_in_hdf5(tmp_path):
     source, target = chainer.Link(), chainer.Link()
     source.add_persistent("text", "abç")
@@ -118,6 +121,7 @@ def test_no_deprecated_calls():
             assert next(it) == [1, 2]
 
 
+@needs("h5py")
 def test_a_log_report_goes_into_an_hdf5_snapshot(tmp_path):
     def make_trainer():
         optimizer = chainer.optimizers.SGD().setup(L.Classifier(L.Linear(2, 2)))
@@ -134,3 +138,24 @@ def test_a_log_report_goes_into_an_hdf5_snapshot(tmp_path):
     chainer.serializers.load_hdf5(tmp_path / "snapshot.h5", second)
     logs = [trainer.get_extension("LogReport").log for trainer in (first, second)]
     assert logs[0] == logs[1] and len(logs[0]) == 2
+
+
+@needs("h5py")
+def test_what_hdf5_cannot_hold_gets_its_own_error(tmp_path, capsys):
+    with pytest.raises(TypeError, match="HDF5"):
+        chainer.serializers.save_hdf5(tmp_path / "a.h5", {"a": np.array([{}], object)})
+    assert '"/a"' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("size", [None, 3])
+def test_layer_normalization_takes_arrays(size):
+    gamma, beta, x = np.array([[1, 2, 3], [4, 5, 6], [0, 2, 7]], "f")
+    y = L.LayerNormalization(size, initial_gamma=gamma, initial_beta=beta)(x[None])
+    assert_close(y[0], (x - x.mean()) / x.std() * gamma + beta)
+
+
+def test_micro_average_takes_an_array_of_one_number():
+    trainer = types.SimpleNamespace(observation={"hits": np.array([3]), "all": 4})
+    with chainer.Reporter().scope(seen := {}):
+        training.extensions.MicroAverage("hits", "all", "mean", lambda _: True)(trainer)
+    assert seen == {"mean": 0.75}

@@ -67,3 +67,26 @@ with pytest.raises(ValueError, match="ranks hold different models"):
     comm.bcast_data(link)
 """
     mpiexec("-c", LOADS_ALONE + then)
+
+
+def test_every_rank_gets_the_first_ones_batches():
+    code = """
+import chainer, chainermn, numpy as np
+comm = chainermn.create_communicator("naive")
+serial = chainer.iterators.SerialIterator(np.arange(6, dtype="f") + comm.rank, 3, shuffle=False)
+shared = chainermn.iterators.create_multi_node_iterator(serial, comm)
+assert (shared.next(), shared.epoch_detail) == ([0, 1, 2], 0.5)
+"""
+    mpiexec("-m", "mpi4py", "-c", code)
+
+
+def test_a_copy_of_batch_normalization_shares_only_the_communicator():
+    code = """
+import chainermn
+comm = chainermn.create_communicator("naive")
+link = chainermn.links.MultiNodeBatchNormalization(3, comm)
+twin = link.copy("copy")
+twin.gamma.array += 1
+assert twin.comm is link.comm is comm and (twin.gamma.array - link.gamma.array == 1).all()
+"""
+    mpiexec("-m", "mpi4py", "-c", code)

@@ -24,6 +24,8 @@ def test_snippets(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     for code in snippets(page):
+        if "chainer_sharedlinear.onnx" in code:
+            pytest.importorskip("onnxruntime", reason="the rest of the page needs onnxruntime")
         if "chainermn" not in code:  # test_chainermn.py runs that one
             exec(compile(code, page.name, "exec"), names)
 

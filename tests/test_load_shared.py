@@ -12,12 +12,13 @@ import numpy as np
 import pytest
 from chainer import Sequential, serializers
 from chainer.link_hooks import SpectralNormalization
+from helpers import hdf5_case, needs
 from reference import assert_close, make_link, randn, state
 
 from chainer_sharedlinear import SharedLinear, load_shared, share_weights
 
 
-@pytest.fixture(params=[serializers.save_npz, serializers.save_hdf5])
+@pytest.fixture(params=[serializers.save_npz, hdf5_case(serializers.save_hdf5)])
 def save(request, tmp_path):
     return lambda model: request.param(tmp_path / "model.npz", model) or tmp_path / "model.npz"
 
@@ -80,7 +81,7 @@ def test_layers_that_were_still_lazy_when_saved(save):
     )
 
 
-@pytest.mark.parametrize("name", ["v1.npz", "v1.h5"])
+@pytest.mark.parametrize("name", ["v1.npz", hdf5_case("v1.h5")])
 def test_format_version_1(name):
     dense = chainer.ChainList(*(L.Linear(6, 2) for _ in range(3)))
     model = load_shared(Path(__file__).parent / "saved" / name, dense)
@@ -175,6 +176,7 @@ def test_no_error_advises_an_argument_that_load_shared_lacks(save):
     assert "ignore_names" not in str(caught.value)
 
 
+@needs("h5py")
 def test_damage_to_an_hdf5_files_records_gets_a_value_error_if_any(tmp_path):
     model, refused = L.Linear(4, 3), 0
     serializers.save_hdf5(tmp_path / "model", model)

@@ -5,9 +5,8 @@ import chainer.functions as F
 import chainer.links as L
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
-from onnx_helpers import input_shapes, model_of, run, run_all
+from onnx_helpers import input_shapes, model_of, onnxruntime, run, run_all
 from reference import assert_close, make_link, randn
 
 from benchmarks.tools import gpt2, minilm

@@ -9,6 +9,7 @@ import chainer.links as L
 import numpy as np
 import pytest
 from chainer import serializers
+from helpers import hdf5_case
 from reference import assert_close, dense_twin, make_link, make_pattern, randn, state
 
 from chainer_sharedlinear import SharedLinear, load_shared
@@ -32,7 +33,7 @@ def test_a_lazy_link_round_trips_as_lazy(transfer, kind):
     assert target.in_size is None and state(target) == state(source)
 
 
-@pytest.mark.parametrize("name, load", [("v1.npz", "load_npz"), ("v1.h5", "load_hdf5")])
+@pytest.mark.parametrize("name, load", [("v1.npz", "load_npz"), hdf5_case("v1.h5", "load_hdf5")])
 def test_format_version_1_still_opens(name, load):
     """Each link has W = [[1, 2, 3], [4, 5, 6]], b = [0.5, -0.5] and n_shares = 2."""
     model = chainer.ChainList(*(SharedLinear(2, n_shares=2) for _ in range(3)))
@@ -43,7 +44,7 @@ def test_format_version_1_still_opens(name, load):
         assert_close(link(x), x @ W[:, columns].T + [0.5, -0.5])
 
 
-@pytest.mark.parametrize("name, load", [("v2.npz", "load_npz"), ("v2.h5", "load_hdf5")])
+@pytest.mark.parametrize("name, load", [("v2.npz", "load_npz"), hdf5_case("v2.h5", "load_hdf5")])
 def test_format_version_2_still_opens(name, load):
     """The same links, with in_size = 5."""
     path = str(Path(__file__).parent / "saved" / name)
