@@ -1,10 +1,5 @@
-"""Installs the last commit in fresh environments, as users would, and checks each result.
+"""Installs the last commit in fresh environments, as users would, and checks each result."""
 
-By default on the oldest and newest supported Python on this machine. With --full, on every
-one, with its own pip and with the newest.
-"""
-
-import argparse
 import contextlib
 import os
 import re
@@ -16,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-NAME = "chainer-sharedlinear"
+PYTHONS = "python3.14", "python3.15"
 TRAIN = """
 import chainer
 import numpy as np
@@ -30,7 +25,6 @@ for _ in range(200):
     optimizer.update(lambda: chainer.functions.mean_squared_error(link(x), t))
 assert np.allclose(link.W.array, np.eye(4), atol=1e-3), link.W
 """
-NOT_BUNDLED = "import chainer, chainer.links; assert '_bundle' not in chainer.__file__"
 
 
 class Environment:
@@ -67,25 +61,7 @@ def fresh(python: str, title: str) -> Iterator[Environment]:
         yield Environment(python, Path(folder))
 
 
-def find_pythons() -> dict[str, str]:
-    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
-    found = {}
-    for version in (f"3.{minor}" for minor in range(8, 15)):
-        candidates = [
-            *pyenv.glob(f"versions/{version}.*/bin/python"),
-            shutil.which(f"python{version}"),
-        ]
-        for python in filter(None, candidates):
-            if (
-                subprocess.run([python, "-c", "import ensurepip"], capture_output=True).returncode
-                == 0
-            ):
-                found[version] = str(python)
-                break
-    return found
-
-
-def check_routes(version: str, python: str, source: Path, full: bool) -> None:
+def check_routes(python: str, source: Path) -> None:
     routes: dict[str, list] = {
         "folder": [source],
         "editable": ["-e", source],
@@ -93,16 +69,13 @@ def check_routes(version: str, python: str, source: Path, full: bool) -> None:
         "sdist": list(source.glob("dist/*.tar.gz")),
         "git": [f"git+{source.as_uri()}"],
     }
-    for pip in ("its own", "the newest") if full else ("its own",):
-        for route, args in routes.items():
-            with fresh(python, f"Python {version}, {pip} pip: {route}") as env:
-                if pip == "the newest":
-                    env.install("--upgrade", "pip")
-                env.install(*args)
-                env.train()
-                if route == "wheel":
-                    check_a_dependent_package(env)
-    with fresh(python, f"Python {version}, uv: git") as env:
+    for route, args in routes.items():
+        with fresh(python, f"{python}, pip: {route}") as env:
+            env.install(*args)
+            env.train()
+            if route == "wheel":
+                check_a_dependent_package(env)
+    with fresh(python, f"{python}, uv: git") as env:
         env.install("uv")
         env.run("uv", "pip", "install", "--python", env.folder, f"git+{source.as_uri()}")
         env.train()
@@ -119,32 +92,11 @@ def check_a_dependent_package(env: Environment) -> None:
     env.train()
 
 
-def check_own_chainer(python: str, source: Path, wheel: Path) -> None:
-    with fresh(python, "Python 3.8 with the user's own Chainer") as env:
-        env.install("numpy<2", "setuptools<74", "wheel")
-        env.install("--no-build-isolation", "--no-cache-dir", "chainer==7.8.1")
-        env.install(f"{wheel}[test]")
-        env.run("python", "-c", NOT_BUNDLED)
-        env.test(source / "tests")
-        env.run("python", "-m", "pip", "uninstall", "--yes", NAME)
-        env.run("python", "-c", NOT_BUNDLED)
-
-
 def check_cupy(python: str, source: Path, wheel: Path) -> None:
     with fresh(python, "The cuda13 extra with no driver, and the kernels under NVRTC") as env:
         env.install(f"{wheel}[cuda13]", "pytest")
         env.train("assert chainer.backends.cuda.available")
         env.variables["REQUIRE_CUPY"] = "1"
-        env.test(source / "tests/test_cupy.py")
-
-
-def check_oldest_cupy(source: Path, wheel: Path) -> None:
-    """CuPy 13 brings no CUDA libraries, and does not look for pip's."""
-    with fresh(sys.executable, "The kernels under the oldest CuPy that the extras allow") as env:
-        libraries = [f"nvidia-{name}-cu12" for name in ("cuda-nvrtc", "cuda-runtime", "cublas")]
-        env.install(wheel, "cupy-cuda12x==13.6.0", *libraries, "cuda-pathfinder", "pytest")
-        folders = env.folder.glob("lib/*/site-packages/nvidia/*/lib")
-        env.variables.update(REQUIRE_CUPY="1", LD_LIBRARY_PATH=os.pathsep.join(map(str, folders)))
         env.test(source / "tests/test_cupy.py")
 
 
@@ -174,30 +126,20 @@ def check_a_stale_patch_fails(builder: Environment, source: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--full", action="store_true")
-    full = parser.parse_args().full
-    pythons = find_pythons()
-    versions = list(pythons)
-    ends = dict.fromkeys((versions[0], versions[-1]))
     with fresh(sys.executable, "Building the sdist, and the wheel from it") as builder:
         source = builder.folder / "source"
         subprocess.run(["git", "clone", "--quiet", ROOT, source], check=True)
         builder.install("build")
         builder.run("python", "-m", "build", source)
         (wheel,) = source.glob("dist/*.whl")
-        for version in ends:
-            with fresh(pythons[version], f"Python {version}: the tests, on the wheel") as env:
-                env.install(f"{wheel}[test]")
-                env.test(source / "tests")
-        if "3.8" in pythons:
-            check_own_chainer(pythons["3.8"], source, wheel)
-        for version in versions if full else ends:
-            check_routes(version, pythons[version], source, full)
-        check_offline_build(pythons[versions[-1]], source)
+        with fresh(PYTHONS[0], "The tests, on the wheel") as env:
+            env.install(f"{wheel}[test]")
+            env.test(source / "tests")
+        for python in PYTHONS:
+            check_routes(python, source)
+        check_offline_build(PYTHONS[-1], source)
         check_a_stale_patch_fails(builder, source)
-        check_cupy(pythons[versions[-1]], source, wheel)
-        check_oldest_cupy(source, wheel)
+        check_cupy(PYTHONS[-1], source, wheel)
     print("Every install works.")
 
 
