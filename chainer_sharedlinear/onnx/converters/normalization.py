@@ -62,7 +62,7 @@ def _local_response_normalization(g: Context, f: Any, x: Value) -> str:
 
 def _standardised(g: Context, x: str, axes: Iterable[int], eps: float, dtype: Any) -> str:
     centred = g.op("Sub", x, g.reduce("ReduceMean", x, axes, keepdims=True))
-    if dtype == numpy.float64:  # onnxruntime 1.19 loses eps when it fuses the other form
+    if dtype == numpy.float64:  # onnxruntime loses eps when it fuses the other form
         squares = g.op("Mul", centred, centred)
     else:
         squares = g.op("Pow", centred, g.constant(2, dtype))
