@@ -112,6 +112,15 @@ def check_against_formula(device, x, W, b, pattern, axes=1, layout=lambda a: a, 
 
 
 UNEVEN = [(1, 7, 2), (0, 7, 3), (5, 10, 9), (5, 127, 2), (3, 31, 8), (300, 13, 3), (300, 101, 2)]
+# Batch, width, outputs and n at which a GPU pads some of the products' sizes.
+ODD = [
+    (1, 7, 1, 2),
+    (9, 33, 13, 3),
+    (16, 35, 8, 4),
+    (5, 64, 3, 4),
+    (8, 50, 16, 17),
+    (37, 10, 24, 9),
+]
 
 
 def read_only(a):

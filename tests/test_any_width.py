@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from chainer import gradient_check
 from chainer.utils.type_check import InvalidType
-from helpers import COPIES, correlated, error
+from helpers import COPIES, LAYOUTS, ODD, check_against_formula, correlated, error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import (
@@ -123,3 +123,36 @@ def test_an_infinite_input_stays_in_its_own_group(kind, rows):
         x[:, j] = np.inf
         expected = np.where(np.arange(3) == layout.columns[j], np.inf, 0)
         np.testing.assert_array_equal(cpu_folds.fold(x, layout), np.tile(expected, (rows, 1)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("batch, width, out_size, n", ODD)
+def test_padded_products_on_a_gpu(monkeypatch, order, kind, dtype, batch, width, out_size, n):
+    from chainer_sharedlinear.compute import gpu
+
+    for name, value in {"LARGE": 0, "COPY_COST": 1e-9, "TF32": True}.items():
+        monkeypatch.setattr(gpu, name, value)
+    shapes = (batch, width), (out_size, -(-width // n)), (out_size,)
+    x, W, b = (randn(*shape, dtype=dtype) for shape in shapes)
+    device, pattern = chainer.get_device("@cupy:0"), make_pattern(kind, width, n)
+
+    def misaligned(a):
+        return device.xp.concatenate((a.ravel()[:1], a.ravel()))[1:].reshape(a.shape)
+
+    for layout in (LAYOUTS["contiguous"], misaligned):
+        check_against_formula(device, x, W, b, pattern, layout=layout, n=n)
+
+
+@pytest.mark.parametrize("out_size", [4, 8])
+def test_an_array_pattern_with_few_outputs(device, order, out_size):
+    x, W, b = randn(18, 61), randn(out_size, 13), randn(out_size)
+    check_against_formula(device, x, W, b, make_pattern("array", 61, 5), n=5)
+
+
+def test_an_infinity_stays_in_its_group_of_a_short_uneven_row():
+    x, link = np.ones((300, 13), "f"), SharedLinear(13, 1, True, 1, n_shares=3, pattern="repeat")
+    x[7, 4] = np.inf
+    link.cleargrads()
+    chainer.functions.sum(link(x)).backward()
+    assert link.W.grad.tolist() == [[900, np.inf, 900, 900, 300]]

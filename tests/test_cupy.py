@@ -40,8 +40,8 @@ def compile_for_gpu(source, architecture, names=()):
 
 @pytest.mark.parametrize("architecture", [75, 90])
 def test_every_kernel_instance_compiles(architecture):
-    names = [*gpu.FOLDS.values(), *gpu.TILES.values()]
-    assert compile_for_gpu(gpu.SOURCE, architecture, names).count(".entry ") == len(names) == 10
+    names = [*gpu.FOLDS.values(), *gpu.TILES.values(), *gpu.PADS.values()]
+    assert compile_for_gpu(gpu.SOURCE, architecture, names).count(".entry ") == len(names) == 12
 
 
 def test_the_stand_in_has_only_cupys_names_and_numbers():

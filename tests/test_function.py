@@ -108,8 +108,8 @@ def test_inputs_that_need_no_gradient(order, needs, as_graph):
 def test_tiles_W_only_where_that_is_cheaper(monkeypatch, batch, width, out_size, n, tiles):
     x, W = randn(batch, width), randn(out_size, width // n)
     expected = x.astype("d").dot(np.tile(W.T, (n, 1)))
-    calls, tile = [], cpu.tile_weights
-    monkeypatch.setattr(cpu, "tile_weights", lambda a, layout: calls.append(a) or tile(a, layout))
+    calls, tile = [], cpu.tile
+    monkeypatch.setattr(cpu, "tile", lambda a, layout: calls.append(a) or tile(a, layout))
     assert_close(SharedLinearFunction().apply((x, W))[0], expected)
     assert [a is W for a in calls] == [True] * tiles
 

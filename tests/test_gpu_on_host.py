@@ -11,13 +11,14 @@ import chainer
 import host_gpu
 import numpy as np
 import pytest
-from helpers import LAYOUTS, UNEVEN, check_against_formula
+from helpers import LAYOUTS, ODD, UNEVEN, check_against_formula
 from reference import assert_close, make_pattern, randn
 
 from chainer_sharedlinear import shared_linear
 from chainer_sharedlinear.compute import plan
-from chainer_sharedlinear.compute.ops import Sizes
-from chainer_sharedlinear.pattern import Table, Tile
+from chainer_sharedlinear.compute.ops import Product, Sizes
+from chainer_sharedlinear.layout import Layout
+from chainer_sharedlinear.pattern import Table, Tile, as_pattern
 
 DEVICE = SimpleNamespace(send=host_gpu.send, xp=np)
 has_compiler = "echo '_Float16 x;' | g++ -xc++ -fsyntax-only -"
@@ -74,6 +75,56 @@ def test_values_and_gradients(order, kind, dtype, batch, k, out_size, n):
 def test_widths_that_n_does_not_divide(order, kind, dtype, batch, width, n):
     x, W = randn(batch, width, dtype=dtype), randn(4, -(-width // n), dtype=dtype)
     check_against_formula(DEVICE, x, W, None, make_pattern(kind, width, n), n=n)
+    check_against_formula(DEVICE, x, W, None, make_pattern(kind, width, n), layout=misaligned, n=n)
+
+
+def test_an_uneven_width_is_folded_in_one_launch_without_a_copy(gpu, kind, monkeypatch):
+    x, layout = host_gpu.send(randn(3, 50)), Layout(50, 17, as_pattern(make_pattern(kind, 50, 17)))
+    gpu.fold(x, layout), host_gpu.calls.clear()
+    monkeypatch.setattr(host_gpu.cupy, "ndarray", mock.Mock(wraps=host_gpu.Array))
+    gpu.fold(x, layout)
+    host_gpu.cupy.ndarray.assert_called_once_with((3, 3), x.dtype)
+    assert host_gpu.calls == ["fold<float, float, 1>"]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("batch, width, out_size, n", ODD)
+def test_padded_products(gpu, order, kind, dtype, batch, width, out_size, n):
+    gpu.LARGE, gpu.COPY_COST, gpu.TF32 = 0, 1e-9, True
+    shapes = (batch, width), (out_size, -(-width // n)), (out_size,)
+    x, W, b = (randn(*shape, dtype=dtype) for shape in shapes)
+    for layout in (misaligned, LAYOUTS["transposed"]):
+        check_against_formula(DEVICE, x, W, b, make_pattern(kind, width, n), layout=layout, n=n)
+    assert gpu.PADS[x.itemsize] in host_gpu.calls
+
+
+def test_all_three_products_get_rows_of_whole_packs(gpu, monkeypatch):
+    gpu.LARGE, gpu.COPY_COST = 0, 1e-9
+    monkeypatch.setattr(gpu.cublas, "gemmEx", gemm := mock.Mock(wraps=host_gpu.gemm))
+    x, W = (chainer.Variable(host_gpu.send(randn(*it, dtype="e"))) for it in ((9, 33), (13, 11)))
+    y = shared_linear(x, W)
+    chainer.grad([y], [x, W], [chainer.Variable(y.array)])
+    assert gemm.call_count == 3
+    for call in gemm.call_args_list:
+        addresses, pitches = zip(*(call.args[i : i + 3 : 2] for i in (7, 10, 14)))
+        assert not any(it % 16 for it in addresses) and not any(it % 8 for it in pitches)
+
+
+@pytest.mark.parametrize(
+    "sizes, tf32, pads",
+    [
+        ((8192, 1366, 4096, 2), False, True),
+        ((8192, 1366, 4096, 4), True, True),
+        ((8192, 1366, 4096, 4), False, False),
+        ((8192, 1366, 4096, 8), True, False),
+        ((8192, 1024, 4096, 2), False, False),
+        ((100, 101, 900, 2), False, False),  # launches would cost more than the product
+        ((2**20, 1366, 8, 2), False, False),  # and here, the copy
+    ],
+)
+def test_which_products_are_padded(gpu, sizes, tf32, pads):
+    gpu.TF32 = tf32
+    assert (gpu.choose_matmul(Product(*sizes, b_transposed=True)) is not gpu.matmul) == pads
 
 
 def test_more_rows_than_cublas_can_count_are_refused(gpu):

@@ -11,17 +11,17 @@ import numpy
 from numpy import ndarray
 
 from ..checks import check_unmasked
+from ..layout import Layout
 from ..pattern import Repeat, Table
 from .cpu_folds import by_product, ones
 from .cpu_folds import choose_fold as choose_fold
 from .cpu_folds import tile as tile
 from .cpu_products import choose_matmul as choose_matmul
-from .ops import Cast, Sizes
+from .ops import Cast, Sizes, Tiling
 
 HALF, SINGLE = numpy.dtype("float16"), numpy.dtype("float32")
 LOOK_UP_HALVES = 2**19  # values, below which a table widens float16 faster than a cast does
-
-tile_weights = tile
+WHOLE_COLUMNS = 4  # outputs, at whose multiples a gather of whole columns beats one of values
 
 
 def folding_is_cheaper(sizes: Sizes, itemsize: int, training: bool) -> bool:
@@ -68,8 +68,22 @@ def choose_cast(x: numpy.dtype, W: numpy.dtype) -> Cast:
     return _cast_halves if x.itemsize == 2 or W.itemsize == 2 else numpy.ascontiguousarray
 
 
+def choose_tiling(sizes: Sizes, training: bool) -> Tiling:
+    """A gather of each weight costs more than a small batch's product with it.
+
+    Whole columns give a transposed matrix, which slows the backward product by as much.
+    """
+    _, width, k, out_size, kind = sizes
+    by_columns = kind is Table and not training and out_size % WHOLE_COLUMNS == 0 and width >= 4 * k
+    return _gather_columns if by_columns else tile
+
+
 def column_sums(a: ndarray) -> ndarray:
     return ones(len(a), a.dtype).dot(a)
+
+
+def _gather_columns(W: ndarray, layout: Layout) -> ndarray:
+    return W.T.take(layout.columns, axis=0, mode="wrap").T
 
 
 def _cast_halves(a: ndarray, dtype: numpy.dtype) -> ndarray:

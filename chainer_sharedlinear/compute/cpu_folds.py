@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 from numpy import ndarray
 
+from ..checks import ceil_div
 from ..layout import Layout
 from ..pattern import REPEAT, TILE, Repeat, Tile
 from .ops import Fold
@@ -20,12 +21,15 @@ PART = 2**18  # bytes that stay in a core's cache
 
 
 def fold(x: ndarray, layout: Layout) -> ndarray:
-    return choose_fold(type(layout.pattern), len(x), layout.in_size, layout.k)(x, layout, 1.0)
+    return choose_fold(type(layout.pattern), len(x), layout.in_size, layout.n)(x, layout, 1.0)
 
 
-def choose_fold(kind: type, rows: int, in_size: int, k: int) -> Fold:
+def choose_fold(kind: type, rows: int, in_size: int, n: int) -> Fold:
+    k = ceil_div(in_size, n)
     if kind is Repeat or k == 1:
-        return _fold_neighbours
+        # An even width is one product with ones, but an uneven one takes a product for each row.
+        has_short_rows = in_size % n and k <= FEW_COLUMNS and rows >= 200
+        return _fold_by_product if has_short_rows else _fold_neighbours
     if by_product(kind, rows, in_size, k):
         return _fold_by_product
     if kind is Tile:
@@ -42,7 +46,7 @@ def by_product(kind: type, rows: int, in_size: int, k: int) -> bool:
 def tile(a: ndarray, layout: Layout) -> ndarray:
     (in_size, n, pattern), (rows, k) = layout, a.shape
     if pattern is REPEAT:
-        return numpy.ascontiguousarray(a.repeat(n).reshape(rows, n * k)[:, :in_size])
+        return a.repeat(n if n * k == in_size else _group_sizes(layout), axis=1)
     if pattern is not TILE:
         return _take(a, layout.columns)
     depth, rest = divmod(in_size, k)
@@ -55,6 +59,11 @@ def tile(a: ndarray, layout: Layout) -> ndarray:
 
 def ones(size: int, dtype: numpy.dtype) -> ndarray:
     return _kept_ones(size, dtype) if size <= 1024 else numpy.ones(size, dtype)
+
+
+@functools.lru_cache(64)
+def _group_sizes(layout: Layout) -> ndarray:
+    return numpy.bincount(layout.columns)
 
 
 def _fold_neighbours(x: ndarray, layout: Layout, scale: float) -> ndarray:
@@ -86,7 +95,7 @@ def _fold_by_product(x: ndarray, layout: Layout, scale: float) -> ndarray:
         out = x @ (_kept_membership if layout.in_size <= 4096 else _membership)(layout, x.dtype)
     if not numpy.isfinite(out).all():  # an infinity times 0 has spoilt its row's other groups
         spoilt = ~numpy.isfinite(out).all(axis=1)
-        plain = _fold_blocks if layout.pattern is TILE else _gather
+        plain = {TILE: _fold_blocks, REPEAT: _fold_neighbours}.get(layout.pattern, _gather)
         out[spoilt] = plain(x[spoilt], layout, scale)
     return out
 

@@ -3,7 +3,7 @@
 import numpy
 from numpy import ndarray
 
-from .ops import Matmul
+from .ops import Matmul, Product
 
 UNPACKED = 10**6  # multiply-adds, up to which OpenBLAS has kernels that do not pack the factors
 UNPACKED_OUTPUTS = 1200  # and their limit on the result's size, if b is transposed
@@ -13,7 +13,8 @@ BIAS_COLUMN = 3  # how many times larger than its factors y must be, for the bia
 SMALL = 4000  # values in a result, up to which dot's quick start beats its pass to clear them
 
 
-def choose_matmul(rows: int, inner: int, columns: int, b_transposed: bool) -> Matmul:
+def choose_matmul(product: Product) -> Matmul:
+    rows, inner, columns, _, _, b_transposed = product
     size = rows * columns
     packs = size * inner > UNPACKED or (b_transposed and size > UNPACKED_OUTPUTS)
     if packs and 1 < rows <= ROW_BY_ROW and inner >= 64 and columns >= 64:

@@ -1,4 +1,4 @@
-"""The layer's operations on CuPy arrays: two small kernels, and cuBLAS for the products.
+"""The layer's operations on CuPy arrays: three small kernels, and cuBLAS for the products.
 
 ``ops`` declares and documents them. Below a millisecond a step is bound by the host,
 so each operation is one launch. All of them run on the current device and stream.
@@ -19,7 +19,7 @@ from cupy.cuda import cublas, runtime
 from ..checks import Array, ceil_div
 from ..layout import Layout, check_countable
 from ..pattern import REPEAT, TILE, Pattern, Table
-from .ops import Cast, Fold, Matmul, Sizes
+from .ops import Cast, Fold, Matmul, Product, Sizes, Tiling
 
 SOURCE = Path(__file__).with_name("kernels.cu").read_text(encoding="utf-8")
 ROWS, BLOCK = 4, 256  # rows to a thread, as in kernels.cu; threads to a block
@@ -33,6 +33,11 @@ FOLDS = {
     for count in (1, PACK // size)
 }
 TILES = {2: "tile<short>", 4: "tile<int>", 8: "tile<int64>", 16: "tile<uint4>"}  # by bytes
+PADS = {2: "pad<short, 8>", 4: "pad<int, 4>"}
+
+# Estimates, from one slow product on an H200: the multiply-adds from which padding can repay its
+# launches, and those that repay the copy of one value.
+LARGE, COPY_COST = 2**30, 200
 
 TF32 = int(os.getenv("CUPY_TF32", "0")) > 0  # CuPy's own switch, which it also reads once
 SINGLE = cublas.CUBLAS_COMPUTE_32F_FAST_TF32 if TF32 else cublas.CUBLAS_COMPUTE_32F
@@ -93,28 +98,43 @@ def choose_cast(x: numpy.dtype, W: numpy.dtype) -> Cast:
     return cast
 
 
-def choose_fold(kind: type, rows: int, in_size: int, k: int) -> Fold:
+def choose_fold(kind: type, rows: int, in_size: int, n: int) -> Fold:
     return fold
 
 
-def choose_matmul(rows: int, inner: int, columns: int, b_transposed: bool) -> Matmul:
-    return matmul
+def choose_tiling(sizes: Sizes, training: bool) -> Tiling:
+    return tile_weights
+
+
+def choose_matmul(product: Product) -> Matmul:
+    """The tensor cores' fast kernels need every row in memory to be a multiple of 16 bytes."""
+    rows, inner, columns, itemsize, a_transposed, b_transposed = product
+    work = rows * inner * columns
+    if work < LARGE or not (itemsize == 2 or (itemsize == 4 and TF32)):
+        return matmul
+    count = PACK // itemsize
+    m = _round_up(rows, count) if a_transposed else rows
+    k = _round_up(inner, count) if b_transposed or not a_transposed else inner
+    n = _round_up(columns, count)
+    matrices = (rows * inner, m * k), (inner * columns, k * n), (rows * columns, m * n)
+    copied = sum(padded for size, padded in matrices if padded > size)
+    if not 0 < COPY_COST * copied < work:
+        return matmul
+    return functools.partial(_padded_matmul, product._replace(rows=m, inner=k, columns=n))
 
 
 def fold(x: Array, layout: Layout, scale: float = 1.0) -> Array:
-    rows, k, pattern = len(x), layout.k, layout.pattern
+    (rows, width), k, pattern = x.shape, layout.k, layout.pattern
     n = pattern.depth if isinstance(pattern, Table) else layout.n
-    if layout.in_size < n * k:
-        x = _padded(x, n * k)
     order, _ = _indices(pattern)
     run = n if pattern is REPEAT else 1
     # Long runs of neighbours are a product with ones, if cuBLAS's int can count them.
-    if order is NULL and n >= 16 and (run > 1 or k == 1) and rows * k < 2**31:
+    if order is NULL and n >= 16 and (run > 1 or k == 1) and rows * k < 2**31 and width == n * k:
         return matmul(x.reshape(rows * k, n), _ones(n, x.dtype).T, scale).reshape(rows, k)
     out = cupy.ndarray((rows, k), x.dtype)
-    count = _pack(x, k) if order is NULL and run == 1 else 1
-    k //= count
-    _launch(FOLDS[x.itemsize, count], rows, k, (x, order, out, rows, n, k, run, scale))
+    count = _pack(x, k | width) if order is NULL and run == 1 else 1  # a pack must divide both
+    k, width = k // count, width // count
+    _launch(FOLDS[x.itemsize, count], rows, k, (x, order, out, rows, width, n, k, run, scale))
     return out
 
 
@@ -162,10 +182,32 @@ def column_sums(a: Array) -> Array:
     return matmul(_ones(len(a), a.dtype), a).reshape(a.shape[1])
 
 
-def _padded(x: Array, width: int) -> Array:
-    out = cupy.ndarray((len(x), width), x.dtype)
-    out[:, : x.shape[1]], out[:, x.shape[1] :] = x, 0
+def _padded_matmul(padded: Product, a: Array, b: Array, scale: float, bias: Array | None) -> Array:
+    """The product of the factors, ``padded`` with zeros, and then cut back to its size."""
+    (m, k, n, _, a_transposed, b_transposed), rows, width = padded, len(a), b.shape[1]
+    bias = None if bias is None else _padded(bias[None], 1, n)[0]
+    y = matmul(_padded(a, m, k, a_transposed), _padded(b, k, n, b_transposed), scale, bias)
+    if n == width:
+        return y[:rows]
+    out = cupy.ndarray((rows, width), y.dtype)
+    _launch(TILES[y.itemsize], rows, width, (y, NULL, out, rows, width, width, 1, n))
     return out
+
+
+def _padded(a: Array, rows: int, width: int, transposed: bool = False) -> Array:
+    """With zeros below it and to its right, and laid out in memory as the plan expects."""
+    if transposed:
+        return _padded(a.T, width, rows).T
+    a = cast(a, a.dtype)  # which copies only a W that the user keeps transposed
+    if a.shape == (rows, width) and not a.data.ptr % PACK:
+        return a
+    out, packs = cupy.ndarray((rows, width), a.dtype), width * a.itemsize // PACK
+    _launch(PADS[a.itemsize], rows, packs, (a, out, *a.shape, rows, packs))
+    return out
+
+
+def _round_up(size: int, count: int) -> int:
+    return ceil_div(size, count) * count
 
 
 def _pack(a: Array, k: int) -> int:

@@ -15,6 +15,8 @@ from ..layout import Layout
 type Cast = Callable[[Array, numpy.dtype], Array]
 # The sum of each group times a scale, from (rows, in_size) to (rows, k).
 type Fold = Callable[[Array, Layout, float], Array]
+# W with a column for each input, C-contiguous or the transpose of that.
+type Tiling = Callable[[Array, Layout], Array]
 # scale * a @ b + bias, as a new C-contiguous array.
 type Matmul = Callable[[Array, Array, float, Array | None], Array]
 
@@ -27,6 +29,17 @@ class Sizes(NamedTuple):
     k: int
     out_size: int
     kind: type  # of the pattern
+
+
+class Product(NamedTuple):
+    """A ``(rows, inner)`` matrix times an ``(inner, columns)`` one."""
+
+    rows: int
+    inner: int
+    columns: int
+    itemsize: int
+    a_transposed: bool = False  # whether the factor lies in memory as its transpose
+    b_transposed: bool = False
 
 
 class Ops(Protocol):
@@ -46,14 +59,13 @@ class Ops(Protocol):
 
     def choose_cast(self, x: numpy.dtype, W: numpy.dtype) -> Cast: ...
 
-    def choose_fold(self, kind: type, rows: int, in_size: int, k: int) -> Fold: ...
+    def choose_fold(self, kind: type, rows: int, in_size: int, n: int) -> Fold: ...
 
-    def choose_matmul(self, rows: int, inner: int, columns: int, b_transposed: bool) -> Matmul: ...
+    def choose_matmul(self, product: Product) -> Matmul: ...
 
     def tile(self, a: Array, layout: Layout) -> Array:
         """Hand a group's value to each member, from ``(rows, k)`` to ``(rows, in_size)``."""
 
-    def tile_weights(self, W: Array, layout: Layout) -> Array:
-        """``tile``, for the order that tiles ``W``."""
+    def choose_tiling(self, sizes: Sizes, training: bool) -> Tiling: ...
 
     def column_sums(self, a: Array) -> Array: ...

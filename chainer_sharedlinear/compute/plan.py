@@ -18,10 +18,10 @@ from ..checks import Array, ceil_div, check_shapes, dtype_fault, split_shape, wr
 from ..layout import Layout, check_countable
 from ..pattern import Table
 from . import cpu
-from .ops import Ops, Sizes
+from .ops import Ops, Product, Sizes
 
 MOST_PLANS = 1024
-type Shape = tuple
+type Shape = tuple[int, ...]
 
 
 class Plan:
@@ -64,12 +64,13 @@ class Plan:
         self.folds = shares and ops.folding_is_cheaper(sizes, x_dtype.itemsize, training)
         self.tiles = shares and not self.folds
         self.scale = ops.headroom(self.dtype, n) if self.folds else 1.0
-        self.fold = ops.choose_fold(kind, rows if self.folds else out_size, width, k)
-        inner = k if self.folds else width
-        self.y_product = ops.choose_matmul(rows, inner, out_size, True)
+        self.fold = ops.choose_fold(kind, rows if self.folds else out_size, width, n)
+        self.tiling = ops.choose_tiling(sizes, training)
+        inner, itemsize, choose = k if self.folds else width, self.dtype.itemsize, ops.choose_matmul
+        self.y_product = choose(Product(rows, inner, out_size, itemsize, b_transposed=True))
         if training:
-            self.gx_product = ops.choose_matmul(rows, out_size, inner, False)
-            self.gW_product = ops.choose_matmul(out_size, rows, inner, False)
+            self.gx_product = choose(Product(rows, out_size, inner, itemsize))
+            self.gW_product = choose(Product(out_size, rows, inner, itemsize, a_transposed=True))
 
     def forward(
         self, layout: Layout, x: Array, W: Array, b: Array | None = None
@@ -114,7 +115,7 @@ class Plan:
 
     def _right(self, layout: Layout, W: Array) -> Array:
         if self.tiles:
-            return self.ops.tile_weights(self.cast(W, self.dtype), layout)
+            return self.tiling(self.cast(W, self.dtype), layout)
         if W.flags.c_contiguous:
             return self.cast(W, self.dtype)
         return self.cast(W.T, self.dtype).T  # so a transposed W is not copied
