@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ import mnist_data
 import train_mnist
 
 MLP = train_mnist.MLP
+FASHION = "/usr/share/datasets/fashion-mnist"  # Debian's dataset-fashion-mnist
 SEEDS = (0, 1, 2)
 Measurements = Iterator[tuple]  # of row, column and value
 
@@ -31,7 +32,9 @@ class Runs:
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("--data", type=Path, help="full MNIST's folder (default: download it)")
         parser.add_argument("--out", type=Path, default="result", help="keeps runs for reuse")
+        parser.add_argument("--fashion", type=Path, default=FASHION, help="Fashion-MNIST's folder")
         args = parser.parse_args()
+        self.fashion = args.fashion
         self.folder, self.out = args.data or mnist_data.download(), args.out
         self.train, self.test = mnist_data.load(self.folder)
 
@@ -54,15 +57,21 @@ def conv_net() -> Any:
 
 def accuracy(model: Any, split: tuple) -> float:
     with chainer.no_backprop_mode(), chainer.using_config("train", False):
-        return 100 * float(F.accuracy(model(split[0]), split[1]).array)
+        y = F.concat([model(part) for part in np.array_split(split[0], 20)], 0)
+        return 100 * float(F.accuracy(y, split[1]).array)
 
 
-def train(model: Any, split: tuple, epochs: int) -> Any:
-    """Adam on batches of 100, its rate falling from 0.003 to 0 in a line."""
+def train(
+    model: Any,
+    split: tuple,
+    epochs: int,
+    rate: Callable[[float], float] = lambda done: 0.003 * (1 - done),
+) -> Any:
+    """Adam on batches of 100. Its rate depends on the share of the epochs that is done."""
     classifier = L.Classifier(model)
     optimizer = chainer.optimizers.Adam().setup(classifier)
     for epoch in range(epochs):
-        optimizer.alpha = 0.003 * (1 - epoch / epochs)
+        optimizer.alpha = rate(epoch / epochs)
         for batch in np.random.permutation(len(split[0])).reshape(-1, 100):
             optimizer.update(classifier, split[0][batch], split[1][batch])
     return model
