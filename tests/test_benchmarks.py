@@ -8,8 +8,9 @@ from benchmarks.layer.speed import check_agreement
 
 
 @pytest.mark.parametrize("ndim", [2, 3])
-def test_contenders_agree(device, kind, ndim):
-    case = Case(8, 12, 5, 3, pattern=kind, ndim=ndim)
+@pytest.mark.parametrize("width", [12, 13])
+def test_contenders_agree(device, kind, ndim, width):
+    case = Case(8, width, 5, 3, pattern=kind, ndim=ndim)
     contenders = chainer_contenders(case, device)
     check_agreement(case, contenders)
     contenders["L.Linear"].leaves[1].array[0, 0] += 1

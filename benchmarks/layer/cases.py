@@ -23,7 +23,7 @@ class Case(NamedTuple):
 
     @property
     def k(self) -> int:
-        return self.in_size // self.n
+        return math.ceil(self.in_size / self.n)
 
     def columns(self) -> np.ndarray:
         j = np.arange(self.in_size)
@@ -65,6 +65,9 @@ NAMED = [
     Case(8192, 1024, 1024, 128),
     Case(1024, 4096, 4096, 8),
     Case(2048, 2048, 2048, 2),
+    Case(1024, 4096, 64, 32, pattern="repeat"),
+    Case(1024, 4095, 64, 32, pattern="repeat"),
+    Case(18, 6615, 8, 27, pattern="array"),
     WIDE,
     MEMORY,
     MEMORY._replace(batch=256),
@@ -74,6 +77,8 @@ NAMED_ON_GPU = [
     MLP._replace(dtype="float16"),
     CUBE,
     CUBE._replace(dtype="float16"),
+    Case(8192, 4096, 4096, 3, "float16"),
+    Case(16384, 3072, 768, 5, "float16"),
     Case(16384, 16384, 256, 16),
     Case(65536, 4096, 1, 2),
 ]
@@ -87,9 +92,10 @@ def draw(seed: int, on_gpu: bool = False) -> Iterator[Case]:
         least, most = (64, 512, 1, 2), (65536, 32768, 16384, 128)
     while True:
         batch, width, out_size, n = map(round, np.exp(rng.uniform(np.log(least), np.log(most))))
+        n = min(n, width)
         case = Case(
             batch,
-            math.ceil(width / n) * n,
+            math.ceil(width / n) * n if rng.random() < 0.5 else width,  # which n rarely divides
             out_size,
             n,
             dtype=str(rng.choice(["float32", "float64", "float16"], p=[0.7, 0.15, 0.15])),

@@ -112,19 +112,28 @@ class Floor(Products):
         return [*super().step(), np.full_like(self.whole, 1)]
 
 
-def folder(case: Case, order: Any, sum: Callable[..., Any]) -> Callable[[Any], Any]:
-    """The fold as a user would write it, in Chainer or PyTorch."""
+def folder(case: Case, order: Any, sum: Callable[..., Any], pad: Callable[..., Any]) -> Callable:
+    """The fold as a user would write it, in Chainer or PyTorch. ``pad`` appends some zeros."""
     rows, n, k = case.batch, case.n, case.k
-    if case.pattern == "tile":
-        return lambda x: sum(x.reshape(rows, n, k), 1)
-    if case.pattern == "repeat":
-        return lambda x: sum(x.reshape(rows, k, n), 2)
-    return lambda x: sum(x[..., order].reshape(rows, n, k), 1)
+    missing = n * k - case.in_size
+
+    def fold(x: Any) -> Any:
+        x = pad(x, missing) if missing else x
+        if case.pattern == "repeat":
+            return sum(x.reshape(rows, k, n), 2)
+        return sum((x if case.pattern == "tile" else x[..., order]).reshape(rows, n, k), 1)
+
+    return fold
 
 
 def tile_order(case: Case) -> np.ndarray:
-    """The order of inputs that turns the case's pattern into "tile"."""
-    return case.columns().argsort(kind="stable").reshape(case.k, case.n).T.ravel()
+    """The order of the padded inputs that turns the case's pattern into "tile"."""
+    padding = np.arange(case.k).repeat(case.n - np.bincount(case.columns()))
+    return np.r_[case.columns(), padding].argsort(kind="stable").reshape(case.k, case.n).T.ravel()
+
+
+def append_zeros(x: chainer.Variable, count: int) -> chainer.Variable:
+    return F.concat((x, x.xp.zeros((*x.shape[:-1], count), x.dtype)), -1)
 
 
 def chainer_contenders(case: Case, device: Device) -> dict[str, Contender]:
@@ -145,17 +154,22 @@ def chainer_contenders(case: Case, device: Device) -> dict[str, Contender]:
         "repeat": lambda: F.repeat(W, case.n, axis=1),
         "array": lambda: W[:, columns],
     }[case.pattern]
-    fold = folder(case, device.send(tile_order(case)), F.sum)
+    fold = folder(case, device.send(tile_order(case)), F.sum, append_zeros)
+
+    def tiling() -> Any:
+        full = tile()
+        return F.linear(x, full[:, : case.in_size] if full.size > dense.W.size else full, b, axes)
 
     def clever() -> Any:
         y = F.linear(fold(x), W, b)
         return y if axes == 1 else y.reshape(gy.shape)
 
+    own = link.W if case.in_size % case.n else W  # only a link's W knows an uneven width
     forwards = {
         "link": (lambda: link(x, axes), link.W, link.b),
-        "function": (lambda: shared_linear(x, W, b, axes, pattern=pattern), W, b),
+        "function": (lambda: shared_linear(x, own, b, axes, pattern=pattern), own, b),
         "L.Linear": (lambda: dense(x, axes), dense.W, dense.b),
-        "tiling": (lambda: F.linear(x, tile(), b, axes), W, b),
+        "tiling": (tiling, W, b),
         "F.sum": (clever, W, b),
     }
     return {name: InChainer(device, f, [x, *params], gy) for name, (f, *params) in forwards.items()}

@@ -25,7 +25,7 @@ class InPyTorch(Contender):
         *self.leaves, self.gy, order = (torch.from_dlpack(a).clone() for a in arrays)
         for leaf in self.leaves:
             leaf.requires_grad_()
-        self.fold = folder(case, order, torch.sum)
+        self.fold = folder(case, order, torch.sum, lambda x, n: torch.nn.functional.pad(x, (0, n)))
 
     def infer(self) -> Any:
         x, W, b = self.leaves

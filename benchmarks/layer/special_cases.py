@@ -27,8 +27,9 @@ SPECIAL_CASES: list[tuple[str, Any, list[Case]]] = [
         math.inf,
         [Case(1024, 16384, 128, 8, *ARRAY), Case(300, 8000, 256, 8, *ARRAY)],
     ),
-    ("FEW_COLUMNS", 0, [Case(4096, 128, 64, 32), Case(1000, 96, 100, 16)]),
+    ("FEW_COLUMNS", 0, [Case(4096, 128, 64, 32), Case(8192, 200, 32, 64, pattern="repeat")]),
     ("FEW_GATHERED", 0, [Case(2000, 400, 100, 50, *ARRAY), Case(500, 784, 60, 49, *ARRAY)]),
+    ("WHOLE_COLUMNS", math.inf, [Case(18, 6615, 8, 27, *ARRAY), Case(40, 2000, 4, 8, *ARRAY)]),
     ("LOOK_UP_HALVES", 0, [MLP._replace(dtype="float16"), Case(30, 8000, 20, 8, "float16")]),
 ]
 

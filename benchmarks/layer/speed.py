@@ -24,7 +24,16 @@ from chainer_sharedlinear.pattern import as_pattern
 from ..markdown_table import print_header, print_row
 from . import speed_report as report
 from .cases import CUBE, NAMED, NAMED_ON_GPU, SWEEP, Case, draw
-from .contenders import Call, Contender, Device, Floor, Products, chainer_contenders
+from .contenders import (
+    Call,
+    Contender,
+    Device,
+    Floor,
+    Products,
+    append_zeros,
+    chainer_contenders,
+    tile_order,
+)
 from .pytorch_peer import PyTorch
 
 ROUNDS = 7
@@ -39,8 +48,9 @@ def check_agreement(case: Case, contenders: dict[str, Contender]) -> None:
     for name, contender in contenders.items():
         results = contender.results()
         if name == "L.Linear":  # a shared weight's gradient is the sum over its copies
-            groups = results[2][:, case.columns().argsort()].reshape(-1, case.k, case.n)
-            results[2] = groups.sum(2, dtype="float64")
+            padded = append_zeros(chainer.Variable(results[2]), case.n * case.k - case.in_size)
+            groups = padded.array[:, tile_order(case)].reshape(-1, case.n, case.k)
+            results[2] = groups.sum(1, dtype="float64")
         for label, got, want in zip(("y", "gx", "gW", "gb"), results, expected):
             error = float(((got - want) ** 2).sum() / max(float((want**2).sum()), 1.0)) ** 0.5
             if not error < tolerance:
