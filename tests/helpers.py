@@ -15,10 +15,7 @@ import pytest
 from chainer import Sequential
 from reference import assert_close, columns, host, randn
 
-from chainer_sharedlinear import (
-    save_shared,
-    shared_linear,
-)
+from chainer_sharedlinear import save_shared, shared_linear
 from chainer_sharedlinear.function import apply_layer
 from chainer_sharedlinear.layout import Layout
 from chainer_sharedlinear.pattern import as_pattern

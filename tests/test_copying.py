@@ -13,13 +13,8 @@ from chainer import Sequential
 from reference import assert_close, host, randn, state
 from small_models import Model
 
-from chainer_sharedlinear import (
-    distill,
-    load_shared,
-    share_weights,
-    unshare_weights,
-)
-from chainer_sharedlinear.calibration import reach
+from chainer_sharedlinear import distill, load_shared, share_weights, unshare_weights
+from chainer_sharedlinear.model import reach
 
 
 class Helper:

@@ -12,11 +12,7 @@ from helpers import correlated
 from reference import randn, state
 from small_models import Halves, Model, gap, mlp
 
-from chainer_sharedlinear import (
-    cluster_weights,
-    distill,
-    share_weights,
-)
+from chainer_sharedlinear import cluster_weights, distill, share_weights
 from chainer_sharedlinear.calibration.losses import as_loss
 from chainer_sharedlinear.shrink import distill as distilling
 

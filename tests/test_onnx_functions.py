@@ -10,7 +10,7 @@ import pytest
 from onnx_helpers import model_of, run, run_all
 from reference import assert_close, randn
 
-from chainer_sharedlinear.calibration.outputs import leaves
+from chainer_sharedlinear.model.outputs import leaves
 from chainer_sharedlinear.onnx import export
 from chainer_sharedlinear.onnx.converters import CONVERTERS
 

@@ -13,10 +13,7 @@ from chainer import Sequential
 from reference import make_link, randn
 from small_models import Model
 
-from chainer_sharedlinear import (
-    share_weights,
-    unshare_weights,
-)
+from chainer_sharedlinear import share_weights, unshare_weights
 
 
 def transposed(link, h):

@@ -14,14 +14,9 @@ from helpers import correlated
 from reference import assert_close, randn, state
 from small_models import Halves, Model, gap, mlp
 
-from chainer_sharedlinear import (
-    SharedLinear,
-    distill,
-    share_weights,
-    summary,
-)
+from chainer_sharedlinear import SharedLinear, distill, share_weights, summary
 from chainer_sharedlinear.calibration import batching
-from chainer_sharedlinear.calibration.recording import Reservoir
+from chainer_sharedlinear.model.recording import Reservoir
 
 
 def first_of_each(model, batch):

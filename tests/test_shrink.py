@@ -16,13 +16,7 @@ from hypothesis import strategies as st
 from reference import randn, state
 from small_models import Model, gap, mlp
 
-from chainer_sharedlinear import (
-    SharedLinear,
-    distill,
-    share_weights,
-    summary,
-    unshare_weights,
-)
+from chainer_sharedlinear import SharedLinear, distill, share_weights, summary, unshare_weights
 from chainer_sharedlinear.fitting import budget
 
 

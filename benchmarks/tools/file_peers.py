@@ -11,7 +11,7 @@ import chainer
 import numpy as np
 
 from chainer_sharedlinear import load_shared, save_shared
-from chainer_sharedlinear.calibration.copying import clone
+from chainer_sharedlinear.model.copying import clone
 
 
 class Stored(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chainer_sharedlinear import cluster_weights
-from chainer_sharedlinear.calibration.ties import count_parameters
+from chainer_sharedlinear.model.ties import count_parameters
 
 from ..markdown_table import print_header, print_row
 from . import file_peers, tasks

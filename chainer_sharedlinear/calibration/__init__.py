@@ -1,1 +1,1 @@
-"""A user's model and samples: copy, batch, run, record and compare."""
+"""The samples, the error that is measured on them, and its bound."""

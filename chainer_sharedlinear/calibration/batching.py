@@ -11,9 +11,9 @@ import numpy
 from chainer.dataset import concat_examples
 
 from ..checks import check_count, one_line
-from .arguments import TENSORS, parts_with_rows
-from .outputs import differences, on_host, predictions
-from .running import UNREPEATABLE, Runner, is_repeatable
+from ..model.arguments import TENSORS, parts_with_rows
+from ..model.outputs import differences, on_host, predictions
+from ..model.running import UNREPEATABLE, Runner, is_repeatable
 from .samples import Batch, Batches, Rows, Samples, are_arguments, as_samples, count_samples, uncut
 
 LARGEST = 100  # samples in a batch, unless the user says otherwise

@@ -9,12 +9,12 @@ from typing import Any
 import chainer
 import numpy
 
+from ..model.outputs import on_host
+from ..model.recording import watch
+from ..model.running import UNREPEATABLE, Forward, Runner, is_repeatable
 from .batching import batched
 from .comparison import Comparison, compare
 from .losses import Loss, LossSpec, Probe, Squared, as_loss
-from .outputs import on_host
-from .recording import watch
-from .running import UNREPEATABLE, Forward, Runner, is_repeatable
 from .samples import Batch, Rows, count_samples
 
 MOST_SAMPLES = 8192  # that are read, unless a step asks for another number

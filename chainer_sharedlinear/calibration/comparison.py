@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from ..model.outputs import is_prediction, on_host
 from .losses import Loss
-from .outputs import is_prediction, on_host
 
 
 class Comparison(NamedTuple):

@@ -11,8 +11,8 @@ import chainer.links as L
 import numpy
 from chainer.backend import get_device_from_array
 
-from .outputs import channel_axis, on_host, predictions
-from .reach import is_a, reachable
+from ..model.outputs import channel_axis, on_host, predictions
+from ..model.reach import is_a, reachable
 from .variance import Variance
 
 type LossSpec = str | Callable[[Any, Any], chainer.Variable] | None

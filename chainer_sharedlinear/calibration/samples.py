@@ -12,8 +12,8 @@ import chainer
 import numpy
 from chainer import iterators
 
-from .arguments import TENSORS, copied, parts_with_rows, take_rows
-from .noise import Noise
+from ..model.arguments import TENSORS, copied, parts_with_rows, take_rows
+from ..model.noise import Noise
 
 MOST_BATCHES = 1000  # in a pass over batches that show no sign of ending
 HELD_OUT = 10  # one sample in this many is held out

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy
 
-from . import masks
-from .outputs import as_columns, channel_axis
+from ..model import masks
+from ..model.outputs import as_columns, channel_axis
 
 CHUNK = 2**23  # values that are searched for masks at one time
 

@@ -2,9 +2,9 @@
 
 import chainer
 
-from ..calibration.outputs import on_host
-from ..calibration.ties import Place, tied_groups
 from ..fitting.grid import Grid, same_bits
+from ..model.outputs import on_host
+from ..model.ties import Place, tied_groups
 
 ATTRIBUTE = "_grids"  # on the link, since a copied Parameter loses its attributes
 

@@ -8,12 +8,12 @@ import numpy
 from chainer.serializers import NpzDeserializer
 
 from .. import conversion, link_format
-from ..calibration import eligibility
-from ..calibration.copying import clone
-from ..calibration.outputs import on_host
-from ..calibration.ties import Place, same_view, tied_groups
-from ..calibration.walk import naming, paths_of
 from ..link import SharedLinear
+from ..model import eligibility
+from ..model.copying import clone
+from ..model.outputs import on_host
+from ..model.ties import Place, same_view, tied_groups
+from ..model.walk import naming, paths_of
 from . import attached_grids, reading
 from .atomic import File
 from .packed_format import Contents

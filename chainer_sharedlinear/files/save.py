@@ -7,9 +7,9 @@ from typing import Any
 import chainer
 import numpy
 
-from ..calibration.outputs import on_host
-from ..calibration.ties import Place, same_view, tied_groups
 from ..checks import check_link
+from ..model.outputs import on_host
+from ..model.ties import Place, same_view, tied_groups
 from . import attached_grids
 from .atomic import File, replacing
 from .packed_format import Contents, Tie, pack

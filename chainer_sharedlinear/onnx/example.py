@@ -7,10 +7,10 @@ from typing import Any
 import chainer
 import numpy
 
-from ..calibration.arguments import TENSORS, predictor
-from ..calibration.outputs import leaves, on_host
-from ..calibration.running import trial_run
 from ..checks import one_line
+from ..model.arguments import TENSORS, predictor
+from ..model.outputs import leaves, on_host
+from ..model.running import trial_run
 
 type Inputs = list[numpy.ndarray]
 type Shape = tuple[int | str | None, ...]  # a name or None stands for any size

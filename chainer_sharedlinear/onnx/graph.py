@@ -9,8 +9,8 @@ import numpy
 import onnx
 from onnx import helper, numpy_helper
 
-from ..calibration.outputs import on_host
 from ..checks import one_line
+from ..model.outputs import on_host
 from .converters import Context
 from .example import Shape, free_axes
 from .tracing import Trace

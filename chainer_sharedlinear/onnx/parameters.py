@@ -5,12 +5,12 @@ from typing import Any
 import chainer
 import numpy
 
-from ..calibration.outputs import ARRAYS, on_host
-from ..calibration.ties import same_view, tied_groups, view_key
-from ..calibration.walk import join, paths_of
 from ..files import attached_grids
 from ..fitting.grid import PAIRS, Grid
 from ..internals import persistent_names
+from ..model.outputs import ARRAYS, on_host
+from ..model.ties import same_view, tied_groups, view_key
+from ..model.walk import join, paths_of
 from .builder import Builder
 from .writing import check_size
 

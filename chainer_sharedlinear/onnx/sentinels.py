@@ -7,7 +7,7 @@ from typing import Any
 import chainer
 import numpy
 
-from ..calibration.outputs import on_host
+from ..model.outputs import on_host
 from .example import Example, ModelFails, failing_on
 
 EQUALITIES = {"eq": numpy.equal, "ne": numpy.not_equal}

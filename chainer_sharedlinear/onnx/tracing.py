@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import chainer
 from chainer.variable import VariableNode
 
-from ..calibration.outputs import leaves
+from ..model.outputs import leaves
 from .example import Example, Inputs, failing_on
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 from onnx import helper
 
-from ..calibration.outputs import on_host
+from ..model.outputs import on_host
 from .builder import Unsupported
 from .converters import CONVERTERS, Context, external
 from .example import Example, Inputs, Shape

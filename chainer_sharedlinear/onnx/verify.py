@@ -16,8 +16,8 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
-from ..calibration.masks import unmasked
-from ..calibration.outputs import as_columns, differences, on_host
+from ..model.masks import unmasked
+from ..model.outputs import as_columns, differences, on_host
 from . import writing
 from .example import Example, Inputs, ModelFails
 from .graph import Graph, blamed

@@ -10,14 +10,14 @@ import chainer
 import numpy
 
 from ..calibration.calibration import Calibration
-from ..calibration.copying import clone
-from ..calibration.outputs import on_host
-from ..calibration.recording import unmeasured, watch
 from ..calibration.samples import Batch
-from ..calibration.ties import Place, tied_groups, total_gradient
 from ..files import attached_grids
 from ..fitting.grid import ENTRY_BYTES, Grid, matrix_shape
 from ..fitting.rounding import Curvature, Rounder, has_few_values, lossless_grid
+from ..model.copying import clone
+from ..model.outputs import on_host
+from ..model.recording import unmeasured, watch
+from ..model.ties import Place, tied_groups, total_gradient
 from .progress import Progress, log
 from .sensitivity import NO_GRADIENT, NOT_FINITE, UNMEASURED
 

@@ -8,8 +8,8 @@ import chainer
 
 from ..calibration.calibration import Calibration
 from ..calibration.losses import LossSpec
-from ..calibration.running import Forward
 from ..fitting.scan import Scan
+from ..model.running import Forward
 from .candidates import PROBES, Candidates, Grids
 from .goal import DEFAULT_ERROR, check_number, error_goal, warn_if_large
 from .progress import Progress

@@ -10,14 +10,14 @@ import chainer
 import numpy
 
 from ..calibration.calibration import Calibration
-from ..calibration.copying import clone
 from ..calibration.losses import LossSpec
-from ..calibration.recording import unmeasured, watch
-from ..calibration.running import Forward
 from ..calibration.samples import Batch
-from ..calibration.ties import count_parameters
 from ..checks import check_count, check_link
 from ..files import attached_grids
+from ..model.copying import clone
+from ..model.recording import unmeasured, watch
+from ..model.running import Forward
+from ..model.ties import count_parameters
 from .progress import Progress
 from .tuning import Tuner
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import chainer
 
-from ..calibration.eligibility import Obstacles
-from ..calibration.reach import is_a, nested_code, variables_of
-from ..calibration.walk import attributes, paths_of
+from ..model.eligibility import Obstacles
+from ..model.reach import is_a, nested_code, variables_of
+from ..model.walk import attributes, paths_of
 
 
 def possible_reads(

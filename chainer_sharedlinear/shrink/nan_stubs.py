@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import chainer
 import numpy
 
-from ..calibration.eligibility import Obstacles
-from ..calibration.outputs import on_host
-from ..calibration.running import UNREPEATABLE, Runner
 from ..calibration.samples import Batch
 from ..checks import ceil_div
 from ..link import SharedLinear
+from ..model.eligibility import Obstacles
+from ..model.outputs import on_host
+from ..model.running import UNREPEATABLE, Runner
 
 
 def find_obstacles(

@@ -6,14 +6,14 @@ from collections.abc import Callable
 import chainer
 import chainer.links as L
 
-from ..calibration import eligibility
 from ..calibration.calibration import Calibration
-from ..calibration.ties import count_parameters
-from ..calibration.walk import naming, own_params, paths_of
 from ..conversion import host_params
 from ..fitting import budget
 from ..fitting.layer import Fitter
 from ..link import SharedLinear
+from ..model import eligibility
+from ..model.ties import count_parameters
+from ..model.walk import naming, own_params, paths_of
 from . import sensitivity
 from .goal import check_number
 from .progress import Progress

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import chainer
 
 from ..calibration.comparison import Comparison
-from ..calibration.ties import count_parameters, tied_groups
-from ..calibration.walk import own_params, paths_of
 from ..files import attached_grids
 from ..link import SharedLinear
+from ..model.ties import count_parameters, tied_groups
+from ..model.walk import own_params, paths_of
 
 
 class Layer(NamedTuple):

@@ -7,12 +7,12 @@ import chainer
 import numpy
 
 from ..calibration.calibration import Calibration
-from ..calibration.eligibility import Obstacles
-from ..calibration.outputs import on_host
-from ..calibration.recording import Call, Reservoir, affordable_rows, unmeasured, watch
 from ..calibration.samples import Batch
 from ..conversion import as_rows
 from ..fitting.least_squares import most_rows
+from ..model.eligibility import Obstacles
+from ..model.outputs import on_host
+from ..model.recording import Call, Reservoir, affordable_rows, unmeasured, watch
 
 VECTORS = 2  # sent back from the outputs
 MOST_PROBES = 1536  # rows on which a trial fit is judged

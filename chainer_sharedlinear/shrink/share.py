@@ -9,18 +9,18 @@ from typing import Any
 import chainer
 import chainer.links as L
 
-from ..calibration import eligibility
 from ..calibration.calibration import Calibration
-from ..calibration.copying import clone
 from ..calibration.losses import LossSpec
-from ..calibration.running import Forward
-from ..calibration.ties import count_parameters
-from ..calibration.walk import naming, paths_of
 from ..checks import check_count
 from ..fitting.scan import Scan
 from ..fitting.search import check_allowed
 from ..layout import Layout
 from ..link import SharedLinear
+from ..model import eligibility
+from ..model.copying import clone
+from ..model.running import Forward
+from ..model.ties import count_parameters
+from ..model.walk import naming, paths_of
 from . import nan_stubs, stages
 from .goal import error_goal, warn_if_large
 from .mentions import possible_reads

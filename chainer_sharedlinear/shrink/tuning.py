@@ -6,10 +6,10 @@ from typing import Any
 import chainer
 import numpy
 
-from ..calibration.outputs import on_host
-from ..calibration.ties import Place, tied_groups, total_gradient, view_like
 from ..files import attached_grids
 from ..fitting.grid import Grid, coarse
+from ..model.outputs import on_host
+from ..model.ties import Place, tied_groups, total_gradient, view_like
 
 STEP_RATE = 0.5  # of the rate, for the logarithm of a step, which many weights use
 STEP_BITS = 9

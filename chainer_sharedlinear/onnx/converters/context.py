@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy
 
-from ...calibration.outputs import on_host
+from ...model.outputs import on_host
 from ..parameters import Parameters
 from ..sizes import SizedBuilder, Value
 

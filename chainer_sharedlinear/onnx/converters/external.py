@@ -6,7 +6,7 @@ from typing import Any
 
 import chainer
 
-from ...calibration.outputs import on_host
+from ...model.outputs import on_host
 from ..sizes import Value
 from .context import Context
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy
 
-from ...calibration.outputs import on_host
+from ...model.outputs import on_host
 from ..builder import Unsupported
 from ..sizes import Value
 from .context import CONVERTERS, Context, converts

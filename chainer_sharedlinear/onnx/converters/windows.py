@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from ...calibration.ties import view_key
+from ...model.ties import view_key
 from ..builder import Unsupported
 from ..sizes import Value
 from .context import Context, converts

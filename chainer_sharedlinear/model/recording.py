@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import chainer
 import numpy
 
+from ..calibration.samples import Batch
 from ..internals import parameter_names
 from .outputs import flatten, is_prediction, leaves
 from .running import Runner
-from .samples import Batch
 
 MEMORY = 2**30  # bytes of rows that are kept at one time, for all links together
 FEWEST_ROWS = 256  # that a link gets even so

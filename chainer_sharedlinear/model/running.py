@@ -7,12 +7,12 @@ from typing import Any
 
 import chainer
 
+from ..calibration.samples import Batch
 from ..checks import one_line
 from .arguments import call, copied, sent
 from .copying import Replacements, clone
 from .noise import Noise
 from .outputs import differences, on_host
-from .samples import Batch
 from .walk import device_of
 
 type Forward = Callable[[Any, Any], Any] | None
