@@ -1,15 +1,15 @@
 """A drop-in for Chainer's ``L.Linear`` that shares each weight among ``n`` inputs."""
 
 from . import onnx as onnx
+from .clustering.cluster import cluster_weights
+from .distillation.distill import distill
 from .files.load import load_shared
 from .files.save import save_shared
 from .function import SharedLinearFunction, shared_linear
 from .link import SharedLinear
-from .shrink.cluster import cluster_weights
-from .shrink.distill import distill
-from .shrink.report import Report
-from .shrink.share import share_weights, unshare_weights
-from .shrink.summary import summary
+from .report import Report
+from .sharing.share import share_weights, unshare_weights
+from .summary import summary
 
 __version__ = "0.3.0"
 

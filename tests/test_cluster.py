@@ -16,8 +16,8 @@ from small_models import Model, gap
 
 from chainer_sharedlinear import cluster_weights, distill, load_shared, summary
 from chainer_sharedlinear.calibration.calibration import Calibration
-from chainer_sharedlinear.fitting import rounding
-from chainer_sharedlinear.fitting.grid import Grid
+from chainer_sharedlinear.clustering import rounding
+from chainer_sharedlinear.clustering.grid import Grid
 
 
 def net():

@@ -14,7 +14,7 @@ from small_models import Halves, Model, gap, mlp
 
 from chainer_sharedlinear import cluster_weights, distill, share_weights
 from chainer_sharedlinear.calibration.losses import as_loss
-from chainer_sharedlinear.shrink import distill as distilling
+from chainer_sharedlinear.distillation import distill as distilling
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])

@@ -7,8 +7,9 @@ import pytest
 from helpers import ROOT, snippets
 
 import chainer_sharedlinear
-from chainer_sharedlinear import function, link
-from chainer_sharedlinear.shrink import cluster, share, summary
+from chainer_sharedlinear import function, link, summary
+from chainer_sharedlinear.clustering import cluster
+from chainer_sharedlinear.sharing import share
 
 PAGES = [
     ROOT / "README.md",

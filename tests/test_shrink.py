@@ -17,7 +17,7 @@ from reference import randn, state
 from small_models import Model, gap, mlp
 
 from chainer_sharedlinear import SharedLinear, distill, share_weights, summary, unshare_weights
-from chainer_sharedlinear.fitting import budget
+from chainer_sharedlinear.sharing import budget
 
 
 def test_links_as_keys():

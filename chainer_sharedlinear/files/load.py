@@ -8,13 +8,14 @@ import numpy
 from chainer.serializers import NpzDeserializer
 
 from .. import conversion, link_format
+from ..clustering import attached_grids
 from ..link import SharedLinear
 from ..model import eligibility
 from ..model.copying import clone
 from ..model.outputs import on_host
 from ..model.ties import Place, same_view, tied_groups
 from ..model.walk import naming, paths_of
-from . import attached_grids, reading
+from . import reading
 from .atomic import File
 from .packed_format import Contents
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy
 
-from ..fitting.grid import Grid, matrix_shape
+from ..clustering.grid import Grid, matrix_shape
 from .codebook import Codebook
 
 VERSION_KEY, VERSIONS = ":packed", (1, 2)

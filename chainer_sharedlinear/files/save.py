@@ -8,9 +8,9 @@ import chainer
 import numpy
 
 from ..checks import check_link
+from ..clustering import attached_grids
 from ..model.outputs import on_host
 from ..model.ties import Place, same_view, tied_groups
-from . import attached_grids
 from .atomic import File, replacing
 from .packed_format import Contents, Tie, pack
 

@@ -1,1 +1,1 @@
-"""Arrays in, arrays out: least squares, the pattern search, the budget and codebooks."""
+"""Least squares and the pattern search for one layer, on host arrays."""

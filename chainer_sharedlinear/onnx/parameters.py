@@ -5,8 +5,8 @@ from typing import Any
 import chainer
 import numpy
 
-from ..files import attached_grids
-from ..fitting.grid import PAIRS, Grid
+from ..clustering import attached_grids
+from ..clustering.grid import PAIRS, Grid
 from ..internals import persistent_names
 from ..model.outputs import ARRAYS, on_host
 from ..model.ties import same_view, tied_groups, view_key

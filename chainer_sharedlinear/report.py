@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import chainer
 
-from ..calibration.comparison import Comparison
-from ..files import attached_grids
-from ..link import SharedLinear
-from ..model.ties import count_parameters, tied_groups
-from ..model.walk import own_params, paths_of
+from .calibration.comparison import Comparison
+from .clustering import attached_grids
+from .link import SharedLinear
+from .model.ties import count_parameters, tied_groups
+from .model.walk import own_params, paths_of
 
 
 class Layer(NamedTuple):

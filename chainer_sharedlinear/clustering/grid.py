@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from .least_squares import row_slices
+from ..fitting.least_squares import row_slices
 
 ENTRY_BYTES = 700  # at most, that a grid's entries add to a zip file's own records
 LARGEST_CODE = 2**23  # float32 counts exactly up to here

@@ -10,16 +10,16 @@ import chainer
 import numpy
 
 from ..calibration.calibration import Calibration
+from ..calibration.progress import Progress, log
 from ..calibration.samples import Batch
-from ..files import attached_grids
-from ..fitting.grid import ENTRY_BYTES, Grid, matrix_shape
-from ..fitting.rounding import Curvature, Rounder, has_few_values, lossless_grid
 from ..model.copying import clone
 from ..model.outputs import on_host
 from ..model.recording import unmeasured, watch
 from ..model.ties import Place, tied_groups, total_gradient
-from .progress import Progress, log
-from .sensitivity import NO_GRADIENT, NOT_FINITE, UNMEASURED
+from ..sharing.sensitivity import NO_GRADIENT, NOT_FINITE, UNMEASURED
+from . import attached_grids
+from .grid import ENTRY_BYTES, Grid, matrix_shape
+from .rounding import Curvature, Rounder, has_few_values, lossless_grid
 
 type Grids = dict[str, Grid]  # by the parameters' paths
 PROBES, MOST_PROBES = 48, 200  # batches that are backpropagated

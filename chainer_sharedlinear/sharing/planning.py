@@ -7,16 +7,15 @@ import chainer
 import chainer.links as L
 
 from ..calibration.calibration import Calibration
+from ..calibration.goal import check_number
+from ..calibration.progress import Progress
 from ..conversion import host_params
-from ..fitting import budget
 from ..fitting.layer import Fitter
 from ..link import SharedLinear
 from ..model import eligibility
 from ..model.ties import count_parameters
 from ..model.walk import naming, own_params, paths_of
-from . import sensitivity
-from .goal import check_number
-from .progress import Progress
+from . import budget, sensitivity
 
 EFFORT = 0.03  # of a pattern search, for a layer that is only being tried
 

@@ -10,9 +10,11 @@ import chainer
 import chainer.links as L
 
 from ..calibration.calibration import Calibration
+from ..calibration.goal import error_goal, warn_if_large
 from ..calibration.losses import LossSpec
+from ..calibration.progress import Progress
+from ..calibration.scan import Scan
 from ..checks import check_count
-from ..fitting.scan import Scan
 from ..fitting.search import check_allowed
 from ..layout import Layout
 from ..link import SharedLinear
@@ -21,12 +23,10 @@ from ..model.copying import clone
 from ..model.running import Forward
 from ..model.ties import count_parameters
 from ..model.walk import naming, paths_of
+from ..report import Report
 from . import nan_stubs, stages
-from .goal import error_goal, warn_if_large
 from .mentions import possible_reads
 from .planning import Planner
-from .progress import Progress
-from .report import Report
 
 type Plan = dict[chainer.Link, int]  # each link's n
 TRIES = 5  # conversions, in the search for max_error

@@ -2,9 +2,9 @@
 
 import chainer
 
-from ..fitting.grid import Grid, same_bits
 from ..model.outputs import on_host
 from ..model.ties import Place, tied_groups
+from .grid import Grid, same_bits
 
 ATTRIBUTE = "_grids"  # on the link, since a copied Parameter loses its attributes
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import chainer
 
-from ..calibration.calibration import Calibration
-from ..calibration.losses import LossSpec
-from ..calibration.samples import Batch
-from ..checks import check_link
-from ..files.save import file_bytes
-from ..model.outputs import on_host
-from ..model.running import Forward, Runner
+from .calibration.calibration import Calibration
+from .calibration.losses import LossSpec
+from .calibration.samples import Batch
+from .checks import check_link
+from .files.save import file_bytes
+from .model.outputs import on_host
+from .model.running import Forward, Runner
 from .report import Report
 
 TIMED_BATCHES, TIMED_ROUNDS = 3, 3

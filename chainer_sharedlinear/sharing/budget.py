@@ -10,8 +10,8 @@ import numpy
 
 from ..checks import ceil_div
 from ..compute.cpu_folds import fold
-from .layer import Fitter
-from .search import allows
+from ..fitting.layer import Fitter
+from ..fitting.search import allows
 
 STRIDE = 2.5  # the ratio between two sizes that are measured
 NEGLIGIBLE = 0.02  # the part of the budget below which a layer is not measured smaller

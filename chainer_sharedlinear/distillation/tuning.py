@@ -6,8 +6,8 @@ from typing import Any
 import chainer
 import numpy
 
-from ..files import attached_grids
-from ..fitting.grid import Grid, coarse
+from ..clustering import attached_grids
+from ..clustering.grid import Grid, coarse
 from ..model.outputs import on_host
 from ..model.ties import Place, tied_groups, total_gradient, view_like
 

@@ -7,13 +7,13 @@ from typing import Any
 import chainer
 
 from ..calibration.calibration import Calibration
+from ..calibration.goal import DEFAULT_ERROR, check_number, error_goal, warn_if_large
 from ..calibration.losses import LossSpec
-from ..fitting.scan import Scan
+from ..calibration.progress import Progress
+from ..calibration.scan import Scan
 from ..model.running import Forward
+from ..report import Report
 from .candidates import PROBES, Candidates, Grids
-from .goal import DEFAULT_ERROR, check_number, error_goal, warn_if_large
-from .progress import Progress
-from .report import Report
 
 ACTIVATIONS = 2**31  # bytes, over all the samples that are read
 TRIES = 10

@@ -11,14 +11,14 @@ import numpy
 
 from ..calibration.calibration import Calibration
 from ..calibration.losses import LossSpec
+from ..calibration.progress import Progress
 from ..calibration.samples import Batch
 from ..checks import check_count, check_link
-from ..files import attached_grids
+from ..clustering import attached_grids
 from ..model.copying import clone
 from ..model.recording import unmeasured, watch
 from ..model.running import Forward
 from ..model.ties import count_parameters
-from .progress import Progress
 from .tuning import Tuner
 
 RATES = [0.02 / 4**i for i in range(6)]  # Adam's largest step, as a part of a parameter's spread

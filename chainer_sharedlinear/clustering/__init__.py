@@ -1,0 +1,1 @@
+"""``cluster_weights``: post-training quantization, and the grids that it leaves."""

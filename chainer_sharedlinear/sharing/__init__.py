@@ -1,0 +1,1 @@
+"""``share_weights`` and ``unshare_weights``."""

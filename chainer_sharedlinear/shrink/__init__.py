@@ -1,1 +1,0 @@
-"""The public steps that shrink a whole model, and what only they need."""
