@@ -97,7 +97,7 @@ def check_cupy(python: str, source: Path, wheel: Path) -> None:
         env.install(f"{wheel}[cuda13]", "pytest")
         env.train("assert chainer.backends.cuda.available")
         env.variables["REQUIRE_CUPY"] = "1"
-        env.test(source / "tests/test_cupy.py")
+        env.test(source / "tests/compute/test_kernels.py")
 
 
 def check_offline_build(python: str, source: Path) -> None:

@@ -5,7 +5,6 @@ import os
 import warnings
 import zipfile
 import zlib
-from pathlib import Path
 
 import chainer
 import chainer.functions as F
@@ -13,7 +12,7 @@ import chainer.links as L
 import numpy as np
 import pytest
 from chainer import Sequential, serializers
-from helpers import saved, tied_language_model
+from helpers import ROOT, saved, tied_language_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_close, make_link, randn, state
@@ -70,13 +69,13 @@ def test_the_format_by_its_description():
 
 
 def test_a_file_from_the_second_release_of_the_format():
-    model = load_shared(Path(__file__).parent / "saved/packed2.npz", L.Linear(3, 3))
+    model = load_shared(ROOT / "tests/saved/packed2.npz", L.Linear(3, 3))
     assert model.W.array.tolist() == [[0, 14, -28], [4, -8, 254], [-32, 100000, 1]]
 
 
 def test_a_file_from_the_first_release_of_the_format():
     dense = chainer.Chain(a=L.Linear(5, 2), b=L.Linear(2, 5), c=L.Linear(3, 1), d=L.Linear(1))
-    model = load_shared(Path(__file__).parent / "saved/packed1.npz", dense)
+    model = load_shared(ROOT / "tests/saved/packed1.npz", dense)
     W = [[1, 2, 1.5, 4, 5], [4, 5, -7, 1, 2]]
     assert model.a.W.array.tolist() == W == model.b.W.array.T.tolist()
     assert np.shares_memory(model.a.W.array, model.b.W.array) and model.d.W.array is None
@@ -279,7 +278,7 @@ def test_any_damage_is_noticed_or_harmless(small, where, flip):
     ],
 )
 def test_a_file_of_version_1_whose_parts_are_wrong(changes, message):
-    entries, file = dict(np.load(Path(__file__).parent / "saved/packed1.npz")), io.BytesIO()
+    entries, file = dict(np.load(ROOT / "tests/saved/packed1.npz")), io.BytesIO()
     np.savez(file, **{**entries, **{f"a/W:{part}": it for part, it in changes.items()}})
     dense = chainer.Chain(a=L.Linear(5, 2), b=L.Linear(2, 5), c=L.Linear(3, 1), d=L.Linear(1))
     with pytest.raises(ValueError, match=message):

@@ -3,7 +3,6 @@
 import functools
 import io
 import threading
-from pathlib import Path
 
 import chainer
 import chainer.functions as F
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 from chainer import Sequential, serializers
 from chainer.link_hooks import SpectralNormalization
-from helpers import hdf5_case, needs
+from helpers import ROOT, hdf5_case, needs
 from reference import assert_close, make_link, randn, state
 
 from chainer_sharedlinear import SharedLinear, load_shared, share_weights
@@ -84,7 +83,7 @@ def test_layers_that_were_still_lazy_when_saved(save):
 @pytest.mark.parametrize("name", ["v1.npz", hdf5_case("v1.h5")])
 def test_format_version_1(name):
     dense = chainer.ChainList(*(L.Linear(6, 2) for _ in range(3)))
-    model = load_shared(Path(__file__).parent / "saved" / name, dense)
+    model = load_shared(ROOT / "tests/saved" / name, dense)
     W, x = np.array([[1, 2, 3], [4, 5, 6]]), randn(4, 6)
     for link, columns in zip(model, ([0, 1, 2, 0, 1, 2], [0, 0, 1, 1, 2, 2], [2, 0, 1, 1, 2, 0])):
         assert_close(link(x), x @ W[:, columns].T + [0.5, -0.5])

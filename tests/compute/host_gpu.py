@@ -44,7 +44,7 @@ extern "C" int run(unsigned blocks, unsigned threads, void** args, unsigned coun
 """
 COMPILE = "g++ -std=c++17 -O1 -shared -fPIC -fsanitize=alignment -fno-sanitize-recover -xc++ -"
 FENCE = 256  # bytes on each side of an array; also its alignment
-# CUDA's own numbers. test_cupy.py checks them against CuPy's.
+# CUDA's own numbers. test_kernels.py checks them against CuPy's.
 RUNTIME = {"CUDA_R_32F": 0, "CUDA_R_64F": 1, "CUDA_R_16F": 2}
 CUBLAS = {
     "CUBLAS_COMPUTE_32F": 68,

@@ -26,7 +26,7 @@ SHAPES = {
     "t": (4,),
     "k": (4, 6),
 }
-TABLE = Path(__file__).with_name("onnx_calls.txt")
+TABLE = Path(__file__).with_name("calls.txt")
 
 
 def lines():

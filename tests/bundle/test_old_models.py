@@ -2,12 +2,12 @@
 
 import gzip
 import pickle
-from pathlib import Path
 
 import chainer
 import chainer.functions as F
 import numpy as np
 import pytest
+from helpers import ROOT
 from reference import assert_close, randn
 from saved.write_pickle import first
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 @pytest.mark.parametrize("release", [3, 4, 5, 6])
 def test_an_older_chainers_pickles_give_their_outputs_and_train_on(release):
-    with gzip.open(Path(__file__).parent / f"saved/chainer{release}.pickle.gz") as file:
+    with gzip.open(ROOT / f"tests/saved/chainer{release}.pickle.gz") as file:
         saved = pickle.load(file)
     assert pickle.loads(saved.pop("lazy"))(randn(2, 4)).shape == (2, 3) and len(saved) > 25
     for name, (pickled, inputs, expected) in saved.items():
