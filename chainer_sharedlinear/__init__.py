@@ -7,9 +7,9 @@ from .files.load import load_shared
 from .files.save import save_shared
 from .function import SharedLinearFunction, shared_linear
 from .link import SharedLinear
-from .report import Report
-from .sharing.share import share_weights, unshare_weights
-from .summary import summary
+from .report import Report, summary
+from .sharing.share import share_weights
+from .sharing.unshare import unshare_weights
 
 __version__ = "0.3.0"
 

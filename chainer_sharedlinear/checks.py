@@ -2,6 +2,8 @@
 
 import math
 import numbers
+import os
+import warnings
 from typing import Any
 
 import chainer
@@ -79,3 +81,26 @@ def check_unmasked(a: object) -> None:
 def one_line(error: BaseException) -> str:
     """Another library's message, to quote inside one of ours."""
     return " ".join(str(error).split())
+
+
+def warn(message: str) -> None:
+    """A warning that points at the user's line, however deep in the package it arises."""
+    warnings.warn(message, skip_file_prefixes=(os.path.dirname(__file__) + os.sep,), stacklevel=2)
+
+
+class Attempt:
+    """Keeps the error of a block that runs other people's code, which may raise anything.
+
+    Running out of memory says nothing about that code, so it is passed on.
+    """
+
+    failed = False
+    error: Exception
+
+    def __enter__(self) -> Attempt:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception) and not isinstance(error, MemoryError):
+            self.failed, self.error = True, error
+        return self.failed

@@ -1,13 +1,13 @@
 """Every use of a name that another library keeps private."""
 
 import copy
-import types
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import chainer
 import numpy
+from chainer.functions.util.forget import Forget as Forget
 
 # Half the cost of Variable(), for arrays that we made.
 new_variable = chainer.Variable._init_unchecked
@@ -80,10 +80,3 @@ def copy_parameter(param: chainer.Parameter, memo: dict[int, object]) -> chainer
 
 def bit_generator(state: numpy.random.RandomState) -> Any:
     return state._bit_generator
-
-
-def global_names(code: types.CodeType) -> Iterable[str]:
-    """The globals that ``code`` uses. Its ``co_names`` would mix them with attributes."""
-    from cloudpickle.cloudpickle import _extract_code_globals
-
-    return _extract_code_globals(code)

@@ -84,7 +84,7 @@ def read(link: Link, file: chainer.Deserializer, whole: bool) -> chainer.Deseria
     held = {key: lenient(key, None) for key in (keys | _names(link) | {"b"}) - SHARING_KEYS}
     found = {key: value for key, value in held.items() if value is not None}
     incoming = _describe(file, found["W"]) if "W" in found else None
-    remedy = ", or leave that out with ignore_names" * (type(file) is NpzDeserializer)
+    remedy = ", or leave that out with ignore_names" if type(file) is NpzDeserializer else ""
     ready = _validate(link, "file", incoming, found, remedy)
     for name in sorted(_names(ready) - found.keys()):
         file(name, None)  # a strict file raises

@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, snippets
 
 import chainer_sharedlinear
-from chainer_sharedlinear import function, link, summary
+from chainer_sharedlinear import function, link, report
 from chainer_sharedlinear.clustering import cluster
 from chainer_sharedlinear.sharing import share
 
@@ -31,7 +31,7 @@ def test_snippets(page, tmp_path, monkeypatch):
             exec(compile(code, page.name, "exec"), names)
 
 
-@pytest.mark.parametrize("module", [function, link, cluster, share, summary])
+@pytest.mark.parametrize("module", [function, link, cluster, share, report])
 def test_docstrings(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed

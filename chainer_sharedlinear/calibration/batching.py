@@ -1,7 +1,6 @@
 """Tries a model on a few samples, to learn how it takes a batch, and how large one may be."""
 
 import contextlib
-import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,16 +9,16 @@ import chainer
 import numpy
 from chainer.dataset import concat_examples
 
-from ..checks import check_count, one_line
+from ..checks import Attempt, check_count, one_line
 from ..model.arguments import TENSORS, parts_with_rows
-from ..model.outputs import differences, on_host, predictions
-from ..model.running import UNREPEATABLE, Runner, is_repeatable
-from .samples import Batch, Batches, Rows, Samples, are_arguments, as_samples, count_samples, uncut
+from ..model.closeness import differences
+from ..model.outputs import on_host, predictions
+from ..model.running import UNREPEATABLE, Batch, Runner, is_repeatable
+from .progress import log
+from .samples import Batches, Rows, Samples, are_arguments, as_samples, count_samples, uncut
 
 LARGEST = 100  # samples in a batch, unless the user says otherwise
 MEMORY = 2**29  # bytes that a batch's activations may take
-
-log = logging.getLogger("chainer_sharedlinear")
 
 
 def batched(x: Any, runner: Runner, batch_size: int | None) -> tuple[Samples, float]:
@@ -63,12 +62,13 @@ def _choose_collate(runner: Runner, batch: Batch, may_be_ready: bool) -> Callabl
             ways += [lambda data: concat_examples(data)[0], lambda data: [x for x, _ in data]]
         else:
             ways.append(lambda data: data[0])
-    for number, runner.collate in enumerate(ways):
+    for number, way in enumerate(ways):
+        runner.collate = way
         with contextlib.suppress(ValueError):
             if predictions(runner(batch)):
                 if number >= whole:
                     log.info("the model takes the first of each pair in x; the second is dropped")
-                return runner.collate
+                return way
     return ways[0]
 
 
@@ -77,12 +77,10 @@ def _why_not_samples(x: Any, samples: Rows, runner: Runner, size: int) -> str | 
     a, b = _unlike_rows(parts_with_rows(x))
     size = min(max(size, 2), samples.count)
     mixed = [a] * (size // 2) + [b] * (size - size // 2)
-    try:
+    with Attempt() as attempt:
         both, *alone = (on_host(runner(samples.take(i))) for i in (mixed, [a] * size, [b] * size))
-    except MemoryError:
-        raise
-    except Exception as error:  # if all of x fails too, the user sees that error instead
-        cause = one_line(error.__cause__ or error)
+    if attempt.failed:  # if all of x fails too, the user sees that error instead
+        cause = one_line(attempt.error.__cause__ or attempt.error)
         return f"the model does not run on x cut to {size} rows ({cause})"
     for y, only_a, only_b in zip(both, *alone):
         comparable = y.ndim and y.shape == only_a.shape == only_b.shape

@@ -3,19 +3,20 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import chainer
 import numpy
 
+from ..model.gradients import Gradients, Seeds, backpropagate
 from ..model.outputs import on_host
-from ..model.recording import watch
-from ..model.running import UNREPEATABLE, Forward, Runner, is_repeatable
+from ..model.recording import check_uses_model, watch
+from ..model.running import UNREPEATABLE, Batch, Forward, Runner, is_repeatable
 from .batching import batched
 from .comparison import Comparison, compare
-from .losses import Loss, LossSpec, Probe, Squared, as_loss
-from .samples import Batch, Rows, count_samples
+from .losses import Loss, LossSpec, Squared, as_loss
+from .samples import Rows, count_samples
 
 MOST_SAMPLES = 8192  # that are read, unless a step asks for another number
 FEWEST_SAMPLES = 72  # that are read even if they exceed a step's limit on activations
@@ -47,6 +48,8 @@ class Calibration:
         self._samples, each = batched(x, self.reference, batch_size)
         most = min(most, max(FEWEST_SAMPLES, activations / each))
         self.training, self.validation, self.steps = self._samples.split(most, least_steps)
+        if forward is not None:
+            check_uses_model(self.reference, self._samples.first())
         self.can_validate = next(self.validation(), None) is not None
 
     def runner(self, model: chainer.Link) -> Runner:
@@ -56,20 +59,14 @@ class Calibration:
     @functools.cached_property
     def loss(self) -> Loss:
         if isinstance(self._loss, Squared):
-            self.called  # noqa: B018 (that pass measures the outputs' variance)
+            for batch in itertools.chain(self.validation(), _about(MOST_SAMPLES, self.training())):
+                self._loss.observe(self.reference(batch))
         return self._loss
 
-    @functools.cached_property
-    def called(self) -> list[chainer.Link]:
+    def called_links(self) -> list[chainer.Link]:
         """The links with parameters that the model calls, in the order of their first calls."""
-        links: dict[chainer.Link, None] = {}
-        for batch in self.validation():
-            self._loss.observe(self.reference(batch))
-        for batch in _about(MOST_SAMPLES, self.training()):
-            outputs, calls = watch(self.reference, batch)
-            self._loss.observe(outputs)
-            links.update(dict.fromkeys(call.link for call in calls))
-        return list(links)
+        calls = (call for batch in self.training() for call in watch(self.reference, batch)[1])
+        return list(dict.fromkeys(call.link for call in calls))
 
     @property
     def error_name(self) -> str:
@@ -83,27 +80,21 @@ class Calibration:
             batches = self.validation() if self.can_validate else self.training()
         return compare(((runner(batch), self.reference(batch)) for batch in batches), self.loss)
 
-    def error(self, runner: Runner) -> float:
-        """On the held-out samples. An error that cannot be measured counts as infinite."""
-        found = self.compare(runner)
-        return math.inf if found.error is None or found.reshaped else found.error
+    def probe(
+        self, batch: Batch, rng: numpy.random.Generator, links: Container[chainer.Link] = ()
+    ) -> Gradients:
+        """Backpropagate random signs through the original, scaled by the loss's curvature.
 
-    def gradients(
-        self, outputs: Any, wanted: Sequence[chainer.Variable], rng: numpy.random.Generator
-    ) -> tuple[list[Any], Probe]:
-        """Backpropagate a random probe from the reference's ``outputs``, and return that too.
-
-        For a small change in ``wanted``, ``(gradient . change)²`` estimates the batch's error.
+        For a small change in a parameter, ``(gradient . change)²`` then estimates the error.
         """
-        loss, test_mode = self.loss, chainer.using_config("train", False)
-        with test_mode, self.reference.on_device(), numpy.errstate(all="ignore"):
-            probe = loss.probe(outputs, rng)
-            if not probe or not wanted:
-                return [None] * len(wanted), probe
-            with chainer.force_backprop_mode():  # an output may occur twice, or feed another
-                ends = [chainer.functions.identity(y) for y, _ in probe]
-            seeds = [chainer.Variable(y.device.send(g.astype(y.dtype))) for y, g in probe]
-            return list(map(chainer.as_array, chainer.grad(ends, list(wanted), seeds))), probe
+        loss = self.loss
+
+        def seeds_for(outputs: Any) -> Seeds:
+            self.check_outputs(batch, outputs)
+            with numpy.errstate(all="ignore"):
+                return loss.probe(outputs, rng)
+
+        return backpropagate(self.reference, batch, seeds_for, links)
 
     def require_validation(self) -> None:
         """Raise unless there are held-out samples, on which the model repeats its outputs."""

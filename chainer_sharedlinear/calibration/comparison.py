@@ -1,6 +1,7 @@
 """How one model's outputs compare with the original's, over many batches."""
 
 import collections
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,14 @@ class Comparison(NamedTuple):
     agreement: float | None  # of the top class
     integer_agreement: float | None
     reshaped: bool  # whether batches were left out, since the outputs' shapes differ
+
+    @property
+    def bound(self) -> float:
+        """An error that cannot be measured counts as infinite."""
+        return math.inf if self.error is None or self.reshaped else self.error
+
+    def __str__(self) -> str:
+        return "unknown" if self.error is None else f"{self.error:.3g}"
 
 
 def compare(outputs: Iterable[tuple[Any, Any]], loss: Loss) -> Comparison:

@@ -1,8 +1,14 @@
-"""What a user asks of a step: an error or a size."""
+"""What a user asks of a step: an error or a size, and what the step then says it cost."""
 
 import math
 import numbers
-import warnings
+
+import chainer
+
+from ..checks import warn
+from .calibration import Calibration
+from .comparison import Comparison
+from .progress import Progress
 
 DEFAULT_ERROR = 0.003
 LARGE_ERROR = 0.1
@@ -26,11 +32,17 @@ def check_number(name: str, value: object) -> float:
     return float(value)
 
 
-def warn_if_large(error: float | None, name: str) -> None:
-    """For the caller of a step that was given a size."""
-    if error is not None and error > LARGE_ERROR:
-        warnings.warn(
-            f"the result's error is {error:.3g} ({name}), so it may be much worse than the "
-            "original; distill it, ask for a larger size, or pass max_error instead",
-            stacklevel=3,
+def conclude(
+    calibration: Calibration, small: chainer.Link, found: Comparison | None, bar: Progress
+) -> None:
+    """Say what a step's result costs. A search for ``max_error`` has ``found`` that already."""
+    is_sized = found is None
+    found = found or calibration.compare(calibration.runner(small))
+    if found.error == math.inf:
+        raise ValueError("the result's outputs are not finite; ask for a larger size, or max_error")
+    bar.say(f"{calibration.error_name}: {found}")
+    if is_sized and found.error is not None and found.error > LARGE_ERROR:
+        warn(
+            f"the result's error is {found.error:.3g} ({calibration.loss.name}), so it may be much "
+            "worse than the original; distill it, ask for a larger size, or pass max_error instead"
         )

@@ -11,12 +11,12 @@ import chainer.links as L
 import numpy
 from chainer.backend import get_device_from_array
 
+from ..model.gradients import Seeds
 from ..model.outputs import channel_axis, on_host, predictions
 from ..model.reach import is_a, reachable
 from .variance import Variance
 
 type LossSpec = str | Callable[[Any, Any], chainer.Variable] | None
-type Probe = list[tuple[chainer.Variable, numpy.ndarray]]
 TEMPERATURE = 4  # softens both distributions, so that the unlikely classes count too
 
 
@@ -40,7 +40,7 @@ class Loss(ABC):
         """A form of the error that is easier to minimise."""
 
     @abstractmethod
-    def probe(self, outputs: Any, rng: numpy.random.Generator) -> Probe:
+    def probe(self, outputs: Any, rng: numpy.random.Generator) -> Seeds:
         """Variables among ``outputs``, each with a random ``g``.
 
         For a small change in them, the mean of ``(g . change)²`` estimates the error.
@@ -96,7 +96,7 @@ class _OverOutputs(Loss):
             terms.append(term if term.device == first else F.copy(term, first))
         return F.add(*terms) / len(terms)
 
-    def probe(self, outputs: Any, rng: numpy.random.Generator) -> Probe:
+    def probe(self, outputs: Any, rng: numpy.random.Generator) -> Seeds:
         ys = required_predictions(outputs)
         return [
             (y, self._probe(number, raw, _signs(raw, rng)) * numpy.isfinite(raw) / len(ys) ** 0.5)
@@ -201,7 +201,7 @@ class UsersLoss(Loss):
             raise ValueError(f"loss must return a Variable that holds one number, not a {found}")
         return loss
 
-    def probe(self, outputs: Any, rng: numpy.random.Generator) -> Probe:
+    def probe(self, outputs: Any, rng: numpy.random.Generator) -> Seeds:
         """The gradient at a small random step, over that step, is about the curvature."""
         held = reachable([outputs], stop=(chainer.Variable, chainer.Link, type))
         ys = required_predictions([item for item in held if is_a(item, chainer.Variable)])

@@ -14,18 +14,13 @@ from chainer import iterators
 
 from ..model.arguments import TENSORS, copied, parts_with_rows, take_rows
 from ..model.noise import Noise
+from ..model.running import Batch
 
 MOST_BATCHES = 1000  # in a pass over batches that show no sign of ending
 HELD_OUT = 10  # one sample in this many is held out
 MOST_HELD_OUT = 2000
 
 STANDARD = (iterators.SerialIterator, iterators.MultithreadIterator, iterators.MultiprocessIterator)
-
-
-class Batch(NamedTuple):
-    data: Any  # what forward= gets
-    seed: int = 0  # for the model's own noise
-    numbers: Sequence[int] = ()  # of its samples in x, or its own among the user's batches
 
 
 class Split(NamedTuple):
@@ -123,7 +118,7 @@ def as_samples(x: Any) -> Samples:
 
 def are_arguments(x: Any) -> bool:
     """Whether ``x`` is what the model takes in one call."""
-    return isinstance(x, (*TENSORS, list, tuple, dict))
+    return isinstance(x, (*TENSORS, list, tuple, collections.abc.Mapping))
 
 
 def uncut(x: Any, reason: str) -> Batches:

@@ -7,13 +7,14 @@ from typing import Any
 import chainer
 
 from ..calibration.calibration import Calibration
-from ..calibration.goal import DEFAULT_ERROR, check_number, error_goal, warn_if_large
+from ..calibration.comparison import Comparison
+from ..calibration.goal import DEFAULT_ERROR, check_number, conclude, error_goal
 from ..calibration.losses import LossSpec
 from ..calibration.progress import Progress
-from ..calibration.scan import Scan
+from ..calibration.search import Scan, worst
+from ..checks import check_link
 from ..model.running import Forward
-from ..report import Report
-from .candidates import PROBES, Candidates, Grids
+from .quantizer import PROBES, Grids, Quantizer
 
 ACTIVATIONS = 2**31  # bytes, over all the samples that are read
 TRIES = 10
@@ -55,6 +56,7 @@ def cluster_weights[Model: chainer.Link](
         >>> round(summary(small).layers[0].bits)
         4
     """
+    check_link("model", model)
     if x is None:
         raise TypeError(
             "cluster_weights needs samples, since without them even 8 bits can ruin a model "
@@ -63,64 +65,61 @@ def cluster_weights[Model: chainer.Link](
     max_error, bar = error_goal(max_error, bits=bits), Progress(progress)
     if bits is not None and not 1 <= check_number("bits", bits) <= 16:
         raise ValueError(f"bits must be from 1 to 16, not {bits!r}")
-    candidates = Candidates(model, skip, bar)
+    quantizer = Quantizer(model, skip, bar)
 
     calibration = Calibration(
         model, x, loss, forward, batch_size, activations=ACTIVATIONS, least_steps=PROBES
     )
     if max_error is not None:
         calibration.require_validation()
-    candidates.measure(calibration)
+    quantizer.measure(calibration)
+    found = None
     if max_error is not None:
-        candidates.finish(_coarsest_within(max_error, candidates, calibration))
+        grids, found = _coarsest_within(max_error, quantizer, calibration)
+        quantizer.finish(grids, f"max_error={max_error:g}")
     elif bits is not None:
-        candidates.finish(_finest_within(bits, candidates))
-
-    comparison = calibration.compare(calibration.runner(candidates.small))
-    if comparison.error == math.inf:
-        raise ValueError("the clustered model's outputs are not finite; pass max_error, or skip=")
-    bar.say(Report.of(candidates.small).measured(comparison, calibration.error_name))
-    if max_error is None:
-        warn_if_large(comparison.error, calibration.loss.name)
-    return candidates.small
+        quantizer.finish(_finest_within(bits, quantizer), f"bits={bits:g}")
+    conclude(calibration, quantizer.small, found, bar)
+    return quantizer.small
 
 
-def _coarsest_within(max_error: float, candidates: Candidates, calibration: Calibration) -> Grids:
-    runner = calibration.runner(candidates.small)
+def _coarsest_within(
+    max_error: float, quantizer: Quantizer, calibration: Calibration
+) -> tuple[Grids, Comparison]:
+    runner = calibration.runner(quantizer.small)
 
-    def error(grids: Grids) -> float:
-        candidates.put(grids)
-        return calibration.error(runner)
+    def measure(grids: Grids) -> Comparison:
+        quantizer.put(grids)
+        return calibration.compare(runner)
 
-    floor = error({})
-    if not floor <= max_error:
+    unrounded = measure({})
+    if not unrounded.bound <= max_error:
         raise ValueError(
-            f"the error is {floor:.3g} before any weight is rounded, so max_error={max_error:g} "
-            "is out of reach; a loss must be 0 for equal outputs"
+            f"the error is {unrounded.bound:.3g} before any weight is rounded, so "
+            f"max_error={max_error:g} is out of reach; a loss must be 0 for equal outputs"
         )
-    while candidates.rounders:
+    while quantizer.open:
         best, scan = None, Scan(max_error, max_error, enough=0.9, tries=TRIES)
         for estimate in scan:
-            grids = candidates.round(estimate)
-            if scan.report(error(grids)):
-                best = grids
+            found = measure(grids := quantizer.round(estimate))
+            if scan.report(found.bound):
+                best = grids, found
             elif scan.is_stuck:
                 break
         if best is not None:
             return best
-        while len(grids) > 1:  # a gradient is local, and may have missed a cliff
-            items = list(grids.items())
-            grids = max(dict(items[: len(items) // 2]), dict(items[len(items) // 2 :]), key=error)
-        (culprit,) = grids
-        candidates.leave(culprit, "rounding it costs far more than its gradient shows")
-    return {}
+        # A gradient is local, and may have missed a cliff.
+        culprit, _ = worst(list(grids.items()), lambda some: measure(dict(some)).bound)
+        quantizer.leave(culprit, "rounding it costs far more than its gradient shows")
+    return {}, unrounded
 
 
-def _finest_within(bits: float, candidates: Candidates) -> Grids:
-    if not candidates.rounders:
-        if candidates.earlier and _average_bits(candidates.earlier) > bits:
+def _finest_within(bits: float, quantizer: Quantizer) -> Grids:
+    if not quantizer.open:
+        earlier = {it: it.grid for it in quantizer.arrays if it.grid and not it.reason}
+        if earlier and _average_bits(earlier) > bits:
             raise ValueError(
-                f"the model is clustered already, at {_average_bits(candidates.earlier):.2f} bits; "
+                f"the model is clustered already, at {_average_bits(earlier):.2f} bits; "
                 f"for {bits:g}, start from the original"
             )
         return {}
@@ -128,7 +127,7 @@ def _finest_within(bits: float, candidates: Candidates) -> Grids:
     best, least = None, math.inf
     scan = Scan(4 ** (bits - 4) / DEFAULT_ERROR, 2**bits, enough=0.97, tries=2 * TRIES, slope=0.5)
     for precision in scan:
-        grids = candidates.round(1 / precision)
+        grids = quantizer.round(1 / precision)
         least = min(least, _average_bits(grids))
         if scan.report(2 ** _average_bits(grids)):
             best = grids

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,12 +11,11 @@ import numpy
 from ..calibration.calibration import Calibration
 from ..calibration.losses import LossSpec
 from ..calibration.progress import Progress
-from ..calibration.samples import Batch
-from ..checks import check_count, check_link
+from ..checks import check_count, check_link, warn
 from ..clustering import attached_grids
 from ..model.copying import clone
-from ..model.recording import unmeasured, watch
-from ..model.running import Forward
+from ..model.gradients import Gradients, Seeds, backpropagate
+from ..model.running import Batch, Forward, Runner
 from ..model.ties import count_parameters
 from .tuning import Tuner
 
@@ -66,17 +64,16 @@ def distill[Model: chainer.Link](
                 distiller.run(epochs, bar)
         except KeyboardInterrupt:
             done = f"{distiller.epochs_done} of {epochs} epochs"
-            warnings.warn(f"interrupted after {done}; this is the best model so far", stacklevel=2)
+            warn(f"interrupted after {done}; this is the best model so far")
         else:
             if distiller.start and distiller.best == distiller.start:
-                warnings.warn(
+                warn(
                     f"distilling did not lower the error of {distiller.start:.3g} at any learning "
-                    "rate, so the result equals small; more samples or epochs may help",
-                    stacklevel=2,
+                    "rate, so the result equals small; more samples or epochs may help"
                 )
+        distiller.tuner.restart(distiller.best_values)
     if distiller.skipped:
-        warnings.warn(f"{distiller.skipped} steps were skipped, as not finite", stacklevel=2)
-    distiller.tuner.write(distiller.best_values, student.original)
+        warn(f"{distiller.skipped} steps were skipped, as not finite")
     bar.say(f"{calibration.error_name}: from {distiller.start:.3g} to {distiller.best:.3g}")
     return student.original
 
@@ -93,19 +90,17 @@ def _check_order(small: chainer.Link, model: chainer.Link) -> None:
 
 
 class _Distiller:
-    def __init__(self, calibration: Calibration, student: Any) -> None:
-        self.calibration, self.student = calibration, student
+    def __init__(self, calibration: Calibration, student: Runner) -> None:
+        self.calibration, self.student, self.loss = calibration, student, calibration.loss
         self.epochs_done = self.skipped = 0
         # Divided by its start, the loss has one scale for Adam's eps and for float16.
         self.unit = self._validation_loss()
-        self.start = self.best = calibration.error(student)
+        self.start = self.best = self._error()
         if not math.isfinite(self.unit + self.start):
             raise ValueError(f"the loss is {self.unit} before any training; is small finite?")
-        batch = next(calibration.training())
-        outputs, calls = watch(student, batch, backprop=True)
-        with chainer.force_backprop_mode():
-            measured = calibration.loss.for_training(outputs, calibration.reference(batch))
-        self.tuner = Tuner(student.model, held=unmeasured(outputs, calls, [measured]))
+        self.tuner = Tuner(
+            student.original, self._gradients(next(calibration.training())).unmeasured
+        )
         self.first_values = self.best_values = self.tuner.values()
 
     def run(self, epochs: int, bar: Progress) -> None:
@@ -134,9 +129,7 @@ class _Distiller:
         """From the start. Yields the number of steps that are done."""
         self.tuner.restart(self.first_values)
         for step, batch in enumerate(itertools.islice(batches, steps)):
-            with chainer.force_backprop_mode():
-                loss = self._loss(batch, backprop=True) / (abs(self.unit) or 1)
-            if not self.tuner.step(loss, rate, (step + 0.5) / steps):
+            if not self.tuner.step(self._gradients(batch).of_params, rate, (step + 0.5) / steps):
                 self.calibration.blame(batch)
                 self.skipped += 1
             yield step + 1
@@ -145,21 +138,32 @@ class _Distiller:
         return itertools.chain.from_iterable(map(self.calibration.training, itertools.count()))
 
     def _keep_if_best(self) -> None:
-        error = self.calibration.error(self.student)
+        error = self._error()
         if error < self.best:
             self.best, self.best_values = error, self.tuner.values()
 
-    def _loss(self, batch: Batch, backprop: bool = False) -> chainer.Variable:
+    def _error(self) -> float:
+        found = self.calibration.compare(self.student)
+        return math.inf if found.error is None or found.reshaped else found.error
+
+    def _gradients(self, batch: Batch) -> Gradients:
+        def seeds_for(ours: Any) -> Seeds:
+            loss = self._loss(batch, ours, theirs) / (abs(self.unit) or 1)
+            return [(loss, numpy.ones(loss.shape))]
+
         theirs = self.calibration.reference(batch)
+        return backpropagate(self.student, batch, seeds_for)
+
+    def _loss(self, batch: Batch, ours: Any, theirs: Any) -> chainer.Variable:
         self.calibration.check_outputs(batch, theirs)
         with numpy.errstate(invalid="ignore"):
-            loss = self.calibration.loss.for_training(self.student(batch, backprop), theirs)
+            loss = self.loss.for_training(ours, theirs)
         if not math.isfinite(loss.item()):
             self.calibration.blame(batch)
         return loss
 
     def _validation_loss(self) -> float:
+        batches, teacher = self.calibration.validation(), self.calibration.reference
         with chainer.no_backprop_mode():
-            return float(
-                numpy.mean([self._loss(it).item() for it in self.calibration.validation()])
-            )
+            losses = [self._loss(it, self.student(it), teacher(it)).item() for it in batches]
+        return float(numpy.mean(losses))

@@ -17,14 +17,13 @@ WARM_UP = 0.05  # the part of the steps over which the rate rises; it then falls
 
 
 class Tuner:
-    """Tunes all but ``held`` and the frozen parameters."""
+    """Tunes all but the frozen parameters, and those whose ids are ``held``."""
 
-    def __init__(self, model: chainer.Link, held: Container[Any]) -> None:
-        self.model = model
+    def __init__(self, model: chainer.Link, held: Container[int]) -> None:
         groups = [
             group
             for group in tied_groups(model)
-            if all(_is_trained(it.param) and it.param.node not in held for it in group)
+            if all(_is_trained(it.param) and id(it.param) not in held for it in group)
         ]
         if not groups:
             raise ValueError(
@@ -48,11 +47,8 @@ class Tuner:
         for part, value in zip(self.parts, values):
             part.restart(value)
 
-    def step(self, loss: chainer.Variable, rate: float, done: float) -> bool:
+    def step(self, by_id: dict[int, Any], rate: float, done: float) -> bool:
         """Returns whether the gradients were finite. If not, nothing changes."""
-        self.model.cleargrads()
-        loss.backward()
-        by_id = {id(param): param.grad for param in self.model.params(False)}
         every = ((part, total_gradient(part.group, by_id)) for part in self.parts)
         gradients = [(part, g) for part, g in every if g is not None]
         if not gradients:
@@ -63,12 +59,6 @@ class Tuner:
             with chainer.using_device(part.place.param.device):
                 part.step(g, rate * min(done / WARM_UP, 1 - done))
         return True
-
-    def write(self, values: list[Any], model: chainer.Link) -> None:
-        """Into a model that has the same paths."""
-        places = {place.path: place for group in tied_groups(model) for place in group}
-        for part, value in zip(self.parts, values):
-            part.write(value, places[part.place.path])
 
 
 class _Adam:
@@ -100,15 +90,12 @@ class _Weights:
             return self.place.param.array.copy()
 
     def restart(self, values: Any) -> None:
-        self.write(values, self.place)
+        with chainer.using_device(self.place.param.device):
+            self.place.param.array[...] = values
         self.adam = _Adam(self.place.param.array)
 
     def step(self, gradient: Any, rate: float) -> None:
         self.adam.step(gradient, rate * self.spread)
-
-    def write(self, values: Any, place: Place) -> None:
-        with chainer.using_device(place.param.device):
-            place.param.array[...] = values
 
 
 class _Steps:
@@ -123,7 +110,8 @@ class _Steps:
 
     def restart(self, grid: Grid) -> None:
         self.start, self.adam = grid.steps, _Adam(numpy.zeros_like(grid.steps))
-        self._show(grid)
+        self.grid = grid
+        attached_grids.assign(self.place, grid)
 
     def step(self, gradient: Any, rate: float) -> None:
         array = self.place.param.array
@@ -136,9 +124,6 @@ class _Steps:
         self.adam.step(numpy.concatenate(on_host((terms.sum(1), terms.sum(0)))), rate * STEP_RATE)
         steps, height = coarse(self.start * numpy.exp(self.adam.array), STEP_BITS), len(self.codes)
         self._show(self.grid._replace(rows=steps[:height], columns=steps[height:]))
-
-    def write(self, grid: Grid, place: Place) -> None:
-        attached_grids.assign(place, grid)
 
     def _show(self, grid: Grid) -> None:
         self.grid, param = grid, self.place.param

@@ -3,9 +3,7 @@
 import contextlib
 import math
 import os
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -13,6 +11,7 @@ import chainer
 import numpy
 from numpy.lib import format as npy
 
+from ..checks import Attempt
 from . import packed_format
 from .atomic import File
 from .packed_format import Contents
@@ -20,7 +19,7 @@ from .packed_format import Contents
 ALWAYS_READ = 2**26  # bytes; what a packed file may inflate to beyond them is limited
 BYTES_PER_VALUE = 16  # of the model; the widest dtype has as many
 MOST_INFLATION = 20
-DAMAGE = (OSError, EOFError, RuntimeError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
+DAMAGE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile)
 
 
 def read(file: File, prefix: str, model: chainer.Link) -> Contents:
@@ -89,8 +88,8 @@ def _check_size(inflated: int, limit: int) -> None:
 
 
 def _array(archive: zipfile.ZipFile, info: zipfile.ZipInfo, pickles: bool) -> numpy.ndarray:
-    """NumPy would allocate whatever the header asks for."""
-    try:
+    """NumPy would allocate whatever the header asks for. Each compression has its own error."""
+    with Attempt() as attempt:
         with archive.open(info) as member:
             first = npy.read_magic(member) == (1, 0)
             read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
@@ -100,8 +99,7 @@ def _array(archive: zipfile.ZipFile, info: zipfile.ZipInfo, pickles: bool) -> nu
                 raise ValueError(f"shape {shape} of {dtype} is not {info.file_size:,} bytes")
         with archive.open(info) as member:
             return npy.read_array(member, allow_pickle=pickles)
-    except ValueError as error:
-        raise zipfile.BadZipFile(f"in {info.filename}, {error}") from None
+    raise zipfile.BadZipFile(f"in {info.filename}, {attempt.error}")
 
 
 def _read_hdf5(file: IO[bytes], prefix: str, model: chainer.Link) -> dict[str, numpy.ndarray]:

@@ -1,13 +1,12 @@
 """Writes a model to a small file, with no loss."""
 
 import io
-import warnings
 from typing import Any
 
 import chainer
 import numpy
 
-from ..checks import check_link
+from ..checks import check_link, warn
 from ..clustering import attached_grids
 from ..model.outputs import on_host
 from ..model.ties import Place, same_view, tied_groups
@@ -28,11 +27,11 @@ def save_shared(file: File, model: chainer.Link) -> None:
     check_link("model", model)
     changed = _write(file, model)
     if changed:
-        paths = ", ".join(place.path for place in changed[:3]) + ", ..." * (len(changed) > 3)
-        warnings.warn(
+        paths = [place.path for place in changed]
+        listed = ", ".join(paths if len(paths) <= 3 else [*paths[:3], "..."])
+        warn(
             f"{sum(place.param.size for place in changed):,} weights have changed since they were "
-            f"clustered ({paths}), so the file holds them in full; call cluster_weights again",
-            stacklevel=2,
+            f"clustered ({listed}), so the file holds them in full; call cluster_weights again"
         )
 
 

@@ -1,6 +1,7 @@
 """A model's arguments: one value, or a tuple or dict of them, with a sample in each row."""
 
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import chainer
@@ -36,8 +37,15 @@ def predictor(model: chainer.Link, x: Any) -> tuple[chainer.Link, Any]:
     return model.predictor, x
 
 
+def with_dicts(data: Any) -> Any:
+    """With a dict for any other mapping, as a whole or as each example in a list."""
+    if isinstance(data, list) and data and isinstance(data[0], Mapping):
+        return list(map(with_dicts, data))
+    return dict(data) if isinstance(data, Mapping) else data
+
+
 def parts_with_rows(x: Any) -> list[Any]:
-    parts = x.values() if isinstance(x, dict) else x if isinstance(x, tuple) else [x]
+    parts = x.values() if isinstance(x, Mapping) else x if isinstance(x, tuple) else [x]
     return list(filter(_has_rows, parts))
 
 
@@ -49,7 +57,7 @@ def take_rows(x: Any, numbers: list[int]) -> Any:
             return [part[i] for i in numbers]
         return _map_array(lambda array: array[numpy.array(numbers)], part)
 
-    return _map_items(rows, x) if isinstance(x, (tuple, dict)) else rows(x)
+    return _map_items(rows, x) if isinstance(x, (tuple, Mapping)) else rows(x)
 
 
 def copied(data: Any) -> Any:
@@ -76,20 +84,21 @@ def sent(data: Any, device: Any) -> Any:
 
 
 def _map_leaves(function: Callable[[Any], Any], data: Any) -> Any:
-    if type(data) in (list, tuple, dict) or hasattr(data, "_make"):
+    if type(data) in (list, tuple, dict, types.MappingProxyType) or hasattr(data, "_make"):
         return _map_items(lambda item: _map_leaves(function, item), data)
     return function(data)
 
 
 def _map_items(function: Callable[[Any], Any], items: Any) -> Any:
-    if isinstance(items, dict):
+    if isinstance(items, Mapping):
         return {name: function(item) for name, item in items.items()}
     return getattr(items, "_make", type(items))(map(function, items))
 
 
 def _map_array(function: Callable[[Any], Any], tensor: Any) -> Any:
     if isinstance(tensor, chainer.Variable):
-        return chainer.Variable(_map_array(function, tensor.array), requires_grad=False)
+        array = _map_array(function, tensor.array)
+        return chainer.Variable(array, requires_grad=tensor.requires_grad)
     if isinstance(tensor, numpy.ndarray):
         return function(tensor)
     with chainer.using_device(get_device_from_array(tensor)):

@@ -8,6 +8,7 @@ import chainer
 from chainer.backend import get_device_from_array
 
 from .. import internals
+from ..checks import Array
 from .outputs import ARRAYS
 from .pickling import Memo, copy_objects, owned_resources
 from .reach import is_a, leading_to, members_of, reachable
@@ -17,14 +18,19 @@ from .walk import attributes, join, own_params, paths_of
 type Replacements = Mapping[chainer.Link, chainer.Link]
 
 
-def clone[Model: chainer.Link](
-    model: Model, replacements: Replacements | None = None, share_arrays: bool = False
-) -> Model:
+def clone[Model: chainer.Link](model: Model, replacements: Replacements | None = None) -> Model:
     """A deep copy in which every reference to a replaced link leads to its replacement.
 
     Assigning to a ``Sequential`` instead would renumber its parameters' paths. Gradients and
-    the optimizer's history stay behind. With ``share_arrays``, parameters keep their memory.
+    the optimizer's history stay behind.
     """
+    return clone_with_arrays(model, replacements)[0]
+
+
+def clone_with_arrays[Model: chainer.Link](
+    model: Model, replacements: Replacements | None
+) -> tuple[Model, list[tuple[Array, Array]]]:
+    """The copy, and each array of numbers that was copied for it, with its copy."""
     replacements = replacements or {}
     objects = list(reachable(paths_of(model), stop=(type, chainer.dataset.Iterator)))
     links = [item for item in objects if is_a(item, chainer.Link) and item not in replacements]
@@ -36,10 +42,9 @@ def clone[Model: chainer.Link](
     memo.update({id(link): object.__new__(type(link)) for link in links})
     for old, new in replacements.items():
         _replace(old, new, memo)
-    if share_arrays:
-        memo.update({id(array): array for array in arrays})
-    else:
-        _copy_arrays(arrays, [item for item in objects if is_a(item, ARRAYS)], memo)
+    replaced = set(memo)
+    held = [item for item in objects if is_a(item, ARRAYS)]
+    _copy_arrays(arrays, held, memo)
     for param in params:
         if id(param) not in memo:
             memo[id(param)] = internals.copy_parameter(param, memo)
@@ -54,7 +59,8 @@ def clone[Model: chainer.Link](
     for link, state in zip(links, copy_objects(states, memo, bound, free)):
         memo[id(link)].__dict__.update(state)
     _check_cut_off(model, replacements, memo)
-    return memo[id(model)]
+    pairs = [(a, memo.get(id(a))) for a in held if id(a) not in replaced and not a.dtype.hasobject]
+    return memo[id(model)], [(a, twin) for a, twin in pairs if twin is not None and twin is not a]
 
 
 def _replace(old: chainer.Link, new: chainer.Link, memo: Memo) -> None:

@@ -9,7 +9,6 @@ import numpy
 from chainer.backends import cuda
 
 from ..checks import HOST
-from .masks import unmasked
 
 ARRAYS = (numpy.ndarray, cuda.ndarray)
 NUMERIC = (chainer.Variable, numbers.Number, numpy.bool_, *ARRAYS)
@@ -45,23 +44,15 @@ def on_host(outputs: Any) -> list[numpy.ndarray]:
     return [numpy.asarray(a if numpy.isscalar(a) else HOST.send(a)) for a in arrays]
 
 
-def differences(ours: numpy.ndarray, theirs: numpy.ndarray) -> numpy.ndarray:
-    """Where two runs differ by more than rounding."""
-    if theirs.dtype.kind != "f":
-        return numpy.asarray(ours != theirs)
-    tolerance = 1e-2 if theirs.itemsize < 4 else 1e-4
-    values = theirs.reshape(-1, 1)
-    typical = numpy.abs(values[unmasked(values)], dtype="d").sum() / max(theirs.size, 1)
-    with numpy.errstate(all="ignore"):
-        return ~numpy.isclose(ours, theirs, tolerance, tolerance * typical, equal_nan=True)
-
-
 def channel_axis(y: Any) -> int:
     """Chainer's images have their channels first, and its sequences have theirs last."""
     return 1 if y.ndim > 3 else y.ndim - 1
 
 
-def as_columns(y: numpy.ndarray) -> numpy.ndarray:
-    """A column for each channel, in float32 or better."""
-    y = y[:, None] if y.ndim == 1 else numpy.moveaxis(y, channel_axis(y), -1)
+def as_columns(y: numpy.ndarray, axis: int | None = None) -> numpy.ndarray:
+    """A column for each channel, or each place along ``axis``, in float32 or better."""
+    if y.ndim < 2 or not y.size:
+        y = y.reshape(-1, 1)
+    else:
+        y = numpy.moveaxis(y, channel_axis(y) if axis is None else axis, -1)
     return y.reshape(-1, y.shape[-1]).astype(numpy.promote_types(y.dtype, "f"), copy=False)

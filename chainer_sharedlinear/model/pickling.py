@@ -1,7 +1,7 @@
 """Deep copies of the objects that a model holds, closures included.
 
 ``deepcopy`` would leave a closure pointing at the original model. So whatever is bound to the
-model goes through cloudpickle, which asks us about each object on its way.
+model goes through a pickler, which asks us about each object on its way.
 """
 
 import copy
@@ -12,12 +12,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import chainer
-import cloudpickle
 
-from .reach import ATOMS, is_a, variables_of
+from ..checks import Attempt
+from .reach import ATOMS, global_names, is_a, variables_of
 
 type Memo = dict[int, Any]  # as in copy.deepcopy: each original's copy, by the original's id
 NEVER_COPIED = (type, types.ModuleType, types.CodeType, chainer.dataset.Iterator)
+VALUES: type = type({}.values())
 
 
 def owned_resources(objects: Iterable[Any]) -> Memo:
@@ -32,14 +33,11 @@ def owned_resources(objects: Iterable[Any]) -> Memo:
 def copy_or_share(value: Any, memo: Memo) -> Any:
     """A deep copy if there can be one. A lock or an open file has none."""
     size = len(memo)
-    try:
+    with Attempt():
         return copy.deepcopy(value, memo)
-    except MemoryError:
-        raise
-    except Exception:  # each type refuses in its own way
-        while len(memo) > size:
-            memo.popitem()  # half-made copies
-        return memo.setdefault(id(value), value)
+    while len(memo) > size:
+        memo.popitem()  # half-made copies
+    return memo.setdefault(id(value), value)
 
 
 def copy_objects(objects: Any, memo: Memo, bound: set[int], free: set[int]) -> Any:
@@ -53,7 +51,7 @@ def copy_objects(objects: Any, memo: Memo, bound: set[int], free: set[int]) -> A
     return _Unpickler(file, pickler.ready).load()
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, copies: Memo, bound: set[int], free: set[int]) -> None:
         super().__init__(file)
         self.copies, self.bound, self.free = copies, bound, free
@@ -74,19 +72,24 @@ class _Pickler(cloudpickle.Pickler):
     def _is_pickled(self, item: Any) -> bool:
         if is_a(item, (types.FunctionType, types.CellType)):
             return id(item) in self.bound
-        if is_a(item, NEVER_COPIED) or type(item) is _Globals:
+        if is_a(item, NEVER_COPIED):
             return False
-        if type(item) in (tuple, list, dict) or type(item) in self.dispatch_table:
+        if type(item) in (tuple, list, dict, types.MappingProxyType, VALUES):
             return True
-        try:
+        with Attempt():
             return not isinstance(item.__reduce_ex__(4), str)
-        except Exception:
-            return False
+        return False
 
     def reducer_override(self, item: Any) -> Any:
-        """Left to itself, cloudpickle would freeze a function's other variables at their values."""
+        """A function's variables that do not lead to the model stay the original function's."""
         if is_a(item, types.CellType):
             return types.CellType, (), (item.cell_contents,), None, None, _fill_cell
+        if is_a(item, types.MethodType):
+            return types.MethodType, (item.__func__, item.__self__)
+        if is_a(item, types.MappingProxyType):
+            return types.MappingProxyType, (dict(item),)
+        if is_a(item, VALUES):
+            return list, (list(item),)
         if not is_a(item, types.FunctionType):
             return NotImplemented
         own = {name: it for name, it in variables_of(item).items() if id(it) in self.bound}
@@ -95,7 +98,9 @@ class _Pickler(cloudpickle.Pickler):
                 self.bound.add(id(cell))
         names = "__defaults__", "__kwdefaults__", "__dict__", "__qualname__", "__module__"
         state = own, {name: getattr(item, name) for name in names}
-        arguments = item.__code__, _Globals(item.__globals__), item.__name__, None, item.__closure__
+        scope = _Globals(item) if own else item.__globals__
+        self.copies[id(scope)] = scope
+        arguments = item.__code__, scope, item.__name__, None, item.__closure__
         return types.FunctionType, arguments, state, None, None, _fill_function
 
 
@@ -111,9 +116,12 @@ class _Unpickler(pickle.Unpickler):
 class _Globals(dict):
     """A few names of a function's own, in front of its module's."""
 
-    def __init__(self, module: dict[str, Any]) -> None:
-        super().__init__({k: module[k] for k in ("__builtins__", "__name__") if k in module})
-        self.module = module
+    def __init__(self, function: types.FunctionType) -> None:
+        self.module = function.__globals__
+        # Imports and class bodies read the dict itself, and never ask __missing__.
+        direct = global_names(function.__code__, ("LOAD_NAME",))
+        names = (name for name in self.module if name.startswith("__") or name in direct)
+        super().__init__({name: self.module[name] for name in names})
 
     def __missing__(self, name: str) -> Any:
         return self.module[name]

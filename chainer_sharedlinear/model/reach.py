@@ -1,6 +1,8 @@
 """What a Python object can reach: through attributes, containers, closures and global names."""
 
 import contextlib
+import dis
+import functools
 import gc
 import inspect
 import io
@@ -15,8 +17,6 @@ from typing import Any
 import chainer
 import numpy
 
-from ..internals import global_names
-
 ATOMS = {str, bytes, int, float, bool, type(None)}
 # Through these, everything in the process can be reached.
 DEAD_ENDS = (
@@ -27,6 +27,7 @@ DEAD_ENDS = (
     logging.Logger,
     chainer.variable.VariableNode,
 )
+UNUSED_LATER = ("__init__", "__annotate_func__")  # functions that a finished instance never runs
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -99,11 +100,20 @@ def members_of(kind: type) -> dict[str, Any]:
     methods = {
         name: value
         for name, value in members.items()
-        if name != "__init__" and (callable(value) or hasattr(type(value), "__get__"))
+        if name not in UNUSED_LATER and (callable(value) or hasattr(type(value), "__get__"))
     }
     codes = [method.__code__ for method in methods.values() if is_a(method, types.FunctionType)]
     named = {name for code in codes for part in nested_code(code) for name in part.co_names}
     return {name: value for name, value in members.items() if name in methods or name in named}
+
+
+@functools.lru_cache(1024)
+def global_names(
+    code: types.CodeType, instructions: tuple[str, ...] = ("LOAD_GLOBAL", "LOAD_NAME")
+) -> set[str]:
+    """The globals that ``code`` uses. Its ``co_names`` would mix them with attributes."""
+    steps = (step for part in nested_code(code) for step in dis.get_instructions(part))
+    return {step.argval for step in steps if step.opname in instructions}
 
 
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:

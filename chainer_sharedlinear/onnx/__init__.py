@@ -76,8 +76,8 @@ def export(
 
     if filename is not None:
         with replacing(filename) as file:
-            writing.write(graph, file)
-    proto = writing.as_proto(graph)
+            writing.write(graph.skeleton, graph.arrays, file)
+    proto = writing.as_proto(graph.skeleton, graph.arrays)
     if save_text and isinstance(filename, (str, os.PathLike)):
         with replacing(f"{os.fspath(filename)}.txt") as file:
             file.write(str(proto).encode())

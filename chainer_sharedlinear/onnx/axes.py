@@ -1,11 +1,11 @@
 """Leaves free the axes along which a graph agrees with its model, and says why others are not."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 
 import numpy
 from onnx import numpy_helper
 
+from ..checks import warn
 from . import probes
 from .example import ModelFails, Shape, free_axes
 from .graph import Graph
@@ -25,7 +25,7 @@ def checked(translator: Translator, declared: list[Shape] | None) -> Graph:
     graph = translator.graph(shapes, _other_trace(translator, resized))
     if example.train or any(node.domain for node in graph.skeleton.graph.node):
         cause = "in training mode" if example.train else "with operators of its own"
-        _warn(f"a graph {cause} cannot be checked against the model; its inputs are {shapes}")
+        warn(f"a graph {cause} cannot be checked against the model; its inputs are {shapes}")
         return graph
     cases = checker.cases([example.arrays, *probes.other_values(example)], skip_failures=True)
     try:
@@ -34,13 +34,13 @@ def checked(translator: Translator, declared: list[Shape] | None) -> Graph:
         cause = _cause(error, translator, checker, shapes)
         raise ValueError(f"{error.summary}: {cause}" if cause else str(error)) from None
     if checker.keeps_state():
-        _warn(
+        warn(
             "the model keeps a state between calls, but the file starts each run from the present "
             "one; export a whole sequence, or take the state as inputs and return it"
         )
     if declared is not None:
         if not resized and any(map(free_axes, declared)):
-            _warn("the model failed at every other size that was tried, so no free axis is checked")
+            warn("the model failed at every other size that was tried, so no free axis is checked")
         return graph
 
     batched = [i for i, a in enumerate(example.arrays) if _has_batch(a)]
@@ -62,7 +62,7 @@ def checked(translator: Translator, declared: list[Shape] | None) -> Graph:
         cause = (
             _cause(failure, translator, checker, fixed) if isinstance(failure, Disagrees) else ""
         )
-        _warn(
+        warn(
             f"the file fixes a batch size, and takes only inputs of shapes {shapes}: "
             f"{cause or failure}"
         )
@@ -140,7 +140,3 @@ def _first_difference(ours: Graph, theirs: Graph) -> str:
                 shown = a.tolist() if a.size < 8 else f"of shape {a.shape}"
                 return f"{function} is given a constant, {shown},"
     return ""
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)

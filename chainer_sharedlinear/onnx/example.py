@@ -1,16 +1,16 @@
 """A model and its example input, as a function from a list of arrays to a list of outputs."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import chainer
 import numpy
 
-from ..checks import one_line
-from ..model.arguments import TENSORS, predictor
+from ..checks import Attempt, one_line
+from ..model.arguments import TENSORS, predictor, with_dicts
 from ..model.outputs import leaves, on_host
-from ..model.running import trial_run
+from ..model.running import Batch, Runner
 
 type Inputs = list[numpy.ndarray]
 type Shape = tuple[int | str | None, ...]  # a name or None stands for any size
@@ -24,8 +24,12 @@ class Example:
     def __init__(
         self, model: chainer.Link, x: Any, input_names: Any, output_names: Any, train: bool
     ) -> None:
-        self.model, x = predictor(model, tuple(x) if isinstance(x, list) else x)
-        self.keys, self.train = list(x) if isinstance(x, dict) else None, train
+        model, x = predictor(model, tuple(x) if isinstance(x, list) else with_dicts(x))
+        self.keys, self.runner = (
+            list(x) if isinstance(x, dict) else None,
+            Runner(model, None, train=train),
+        )
+        self.model, self.train = self.runner.model, train
         parts = list(x.values() if isinstance(x, dict) else x if isinstance(x, tuple) else [x])
         for part in parts:
             if not isinstance(part, TENSORS):
@@ -33,8 +37,10 @@ class Example:
         self.arrays = on_host(parts)
         self.devices = [chainer.backend.get_device_from_array(chainer.as_array(a)) for a in parts]
         default = [f"Input_{i}" for i in range(len(parts))]
-        self.input_names = _names(input_names, self.keys, len(parts), "input_names") or default
-        self._output_names = output_names
+        self.input_names = (
+            _names(with_dicts(input_names), self.keys, len(parts), "input_names") or default
+        )
+        self._output_names = with_dicts(output_names)
 
     def variables(self, inputs: Inputs) -> list[chainer.Variable]:
         """Copies, on the example's devices."""
@@ -44,29 +50,37 @@ class Example:
         return self.model(*x) if self.keys is None else self.model(**dict(zip(self.keys, x)))
 
     @contextlib.contextmanager
-    def trial(self) -> Iterator[None]:
-        """Calls within this leave no trace on the model. Recomputing changes no statistics."""
-        device = chainer.using_device(self.devices[0] if self.devices else self.model.device)
-        recomputing = chainer.using_config("in_recomputing", self.train)
-        with trial_run(self.model, self.train), device, recomputing, numpy.errstate(all="ignore"):
+    def trial(self, inputs: Inputs, backprop: bool = False) -> Iterator[None]:
+        """For calls of the model on ``inputs``. Recomputing changes no statistics."""
+        with (
+            self.runner.prepared(Batch(None), backprop),
+            chainer.using_config("in_recomputing", self.train),
+            numpy.errstate(all="ignore"),
+            Attempt() as attempt,
+        ):
             yield
+        if attempt.failed:
+            shapes, cause = [a.shape for a in inputs], one_line(attempt.error)
+            message = f"the model fails on inputs of shapes {shapes} ({cause})"
+            raise ModelFails(message) from attempt.error
 
     def outputs(self, inputs: Inputs, calls: int = 1) -> list[numpy.ndarray]:
         """Those of the last of several calls in a row."""
-        with failing_on(inputs), self.trial(), chainer.no_backprop_mode():
-            return on_host([self.call(self.variables(inputs)) for _ in range(calls)][-1])
+        with self.trial(inputs):
+            outputs = [self.call(self.variables(inputs)) for _ in range(calls)][-1]
+        return [y.copy() for y in on_host(outputs)]
 
     def output_names(self, outputs: Any) -> tuple[list[str] | None, list[int]]:
         """The user's name for each of the model's outputs, and their order in the file."""
         count, given = len(leaves(outputs)), self._output_names
-        keys = list(outputs) if isinstance(outputs, dict) and len(outputs) == count else None
+        keys = list(outputs) if isinstance(outputs, Mapping) and len(outputs) == count else None
         names = _names(given, keys, count, "output_names")
         is_listed = names and isinstance(given, (list, tuple))
         return names, list(map(names.index, given) if names and is_listed else range(count))
 
     def shapes(self, given: Any) -> list[Shape]:
         """From an ``input_shapes`` argument."""
-        if isinstance(given, dict) and given.keys() == set(self.keys or ()):
+        if isinstance(given, Mapping) and given.keys() == set(self.keys or ()):
             given = [given[key] for key in self.keys or ()]
         elif isinstance(given, tuple) and not any(isinstance(it, (list, tuple)) for it in given):
             given = [given]
@@ -75,17 +89,6 @@ class Example:
             actual = [a.shape for a in self.arrays]
             raise ValueError(f"input_shapes is {given}, but the inputs have shapes {actual}")
         return shapes
-
-
-@contextlib.contextmanager
-def failing_on(inputs: Inputs) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        shapes, cause = [a.shape for a in inputs], one_line(error)
-        raise ModelFails(f"the model fails on inputs of shapes {shapes} ({cause})") from error
 
 
 def free_axes(shape: Shape) -> list[int]:

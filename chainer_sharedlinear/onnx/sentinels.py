@@ -8,7 +8,7 @@ import chainer
 import numpy
 
 from ..model.outputs import on_host
-from .example import Example, ModelFails, failing_on
+from .example import Example, ModelFails
 
 EQUALITIES = {"eq": numpy.equal, "ne": numpy.not_equal}
 ORDERINGS = {
@@ -26,7 +26,7 @@ def compared_with(example: Example) -> list[list[float]]:
     found: list[list[float]] = [[] for _ in example.arrays]
     x = example.variables(example.arrays)
     tolerant = contextlib.suppress(ModelFails)  # it may insist on a plain array
-    with tolerant, failing_on(example.arrays), example.trial(), chainer.no_backprop_mode():
+    with tolerant, example.trial(example.arrays):
         spies = [it.array.view(type=_spy(type(it.array), notes)) for it, notes in zip(x, found)]
         example.call(list(map(chainer.Variable, spies)))
     return found

@@ -7,7 +7,7 @@ import chainer
 from chainer.variable import VariableNode
 
 from ..model.outputs import leaves
-from .example import Example, Inputs, failing_on
+from .example import Example, Inputs
 
 
 class Step(NamedTuple):
@@ -39,8 +39,8 @@ class Trace(NamedTuple):
 
 def trace(example: Example, inputs: Inputs) -> Trace:
     x = example.variables(inputs)
-    with example.trial(), chainer.force_backprop_mode(), _Recorder() as recorder:
-        with failing_on(inputs):
+    with _Recorder() as recorder, chainer.force_backprop_mode():
+        with example.trial(inputs, backprop=True):
             outputs = example.call(x)
         ys: list[chainer.Variable] = []
         for y in leaves(outputs):

@@ -16,14 +16,13 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
-from ..model.masks import unmasked
-from ..model.outputs import as_columns, differences, on_host
+from ..model.closeness import OTHER_CODE, agree, differences, usual_sizes
+from ..model.outputs import as_columns, on_host
 from . import writing
 from .example import Example, Inputs, ModelFails
 from .graph import Graph, blamed
 
 type Case = tuple[Inputs, list[numpy.ndarray]]
-TOLERANCE = {2: 2e-2, 4: 1e-3, 8: 1e-5}  # of a value's scale, by the bytes of a float
 JUMPY_TOLERANCE = 2e-2  # of the root mean square, where rounding can pick another maximum
 
 
@@ -54,20 +53,20 @@ class Checker:
                 if not skip_failures:
                     raise
         for _, outputs in cases:
-            for number, y in enumerate(map(_columns, outputs)):
+            for number, y in enumerate(map(as_columns, outputs)):
                 self._seen.setdefault((number, y.shape[1]), []).append(y)
         return cases
 
     def keeps_state(self) -> bool:
         with contextlib.suppress(ModelFails):
-            pairs = zip(*(self.example.outputs(self.example.arrays, calls) for calls in (1, 2)))
-            return any(a.shape != b.shape or differences(a, b).any() for a, b in pairs)
+            once, twice = (self.example.outputs(self.example.arrays, calls) for calls in (1, 2))
+            return not agree(twice, once)
         return True
 
     def compare(self, graph: Graph, cases: list[Case]) -> None:
         """Raise ``Disagrees`` unless the graph gives each case's outputs."""
         run = _runtime(graph, graph.returned)
-        scales = {key: _scales(numpy.concatenate(seen)) for key, seen in self._seen.items()}
+        scales = {key: usual_sizes(numpy.concatenate(seen)) for key, seen in self._seen.items()}
         is_jumpy = any(
             it.op_type == "MaxPool" and len(it.output) > 1 for it in graph.skeleton.graph.node
         )
@@ -77,7 +76,7 @@ class Checker:
             except Exception as error:
                 raise Disagrees("the graph fails", inputs, blamed(error)) from None
             for number, (ours, theirs) in enumerate(zip(actual, expected)):
-                scale = scales[number, _columns(theirs).shape[1]]
+                scale = scales[number, as_columns(theirs).shape[1]]
                 if not (self._agree(ours, theirs, scale) or (is_jumpy and _near(ours, theirs))):
                     what = "the graph's outputs differ from the model's"
                     raise Disagrees(what, inputs, f"in {graph.returned[number]}")
@@ -92,7 +91,7 @@ class Checker:
                 names, _runtime(graph._replace(skeleton=skeleton), names)(inputs)
             ):
                 (theirs,) = on_host(graph.computed[name])
-                if not self._agree(ours, theirs, _scales(_columns(theirs))):
+                if not self._agree(ours, theirs, usual_sizes(as_columns(theirs))):
                     return name.partition("/")[0].rpartition("_")[0]
         return None
 
@@ -100,43 +99,15 @@ class Checker:
         """Where the model gives NaN, the input is not one that it serves."""
         if numpy.shape(actual) != expected.shape:
             return False
-        ours, theirs = _columns(numpy.asarray(actual)), _columns(expected)
-        tolerance = TOLERANCE[self.float_bytes]
-        if expected.dtype.kind != "f":
-            return numpy.array_equal(actual, expected)
-        # A sigmoid's or a softmax's least values are only as exact as 1 is.
-        rounding = 8 * numpy.finfo(f"f{self.float_bytes}").eps * min(1, scale.max(initial=0))
-        with numpy.errstate(invalid="ignore"):
-            close = abs(ours - theirs) <= tolerance * (abs(theirs) + scale) + rounding
-        same = numpy.where(numpy.isfinite(theirs), close, ours == theirs)
-        return bool((same | numpy.isnan(theirs)).all())
+        wrong = differences(numpy.asarray(actual), expected, OTHER_CODE, self.float_bytes, scale)
+        return not (wrong & ~numpy.isnan(as_columns(expected))).any()
 
 
 def _near(actual: numpy.ndarray, expected: numpy.ndarray) -> bool:
     if numpy.shape(actual) != expected.shape or expected.dtype.kind != "f":
         return False
-    ours, theirs = _columns(actual), _columns(expected)
+    ours, theirs = as_columns(actual), as_columns(expected)
     return bool((numpy.square(ours - theirs).mean(0) <= JUMPY_TOLERANCE**2 * theirs.var(0)).all())
-
-
-def _columns(y: numpy.ndarray) -> numpy.ndarray:
-    return as_columns(numpy.atleast_1d(y) if y.size else y.reshape(0)).astype("d")
-
-
-def _scales(columns: numpy.ndarray) -> numpy.ndarray:
-    """Each column's usual size: the upper quartile of its values, but for zeros and masks.
-
-    A column that is cut off at zero may show only its tip, so it gets at least the others' size.
-    """
-    if not len(columns):
-        return numpy.zeros(columns.shape[1])
-    # A few rows may not show a column's gap, but the output as a whole does.
-    real = unmasked(columns) & unmasked(columns.reshape(-1, 1)).reshape(columns.shape)
-    sizes = numpy.sort(numpy.where(real, abs(columns), 0), axis=0)
-    quartile = len(sizes) - 1 - (numpy.count_nonzero(sizes, axis=0) - 1).clip(0) // 4
-    scales = sizes[quartile, numpy.arange(sizes.shape[1])]
-    usual = numpy.median(scales[scales > 0]) if scales.any() else 0
-    return numpy.where((columns == 0).any(0), scales.clip(usual), scales)
 
 
 def _runtime(graph: Graph, outputs: list[str]) -> Callable[[Inputs], list[numpy.ndarray]]:
@@ -147,12 +118,12 @@ def _runtime(graph: Graph, outputs: list[str]) -> Callable[[Inputs], list[numpy.
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         with path.open("wb") as file:
-            writing.write(graph, file)
+            writing.write(graph.skeleton, graph.arrays, file)
         try:
             session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
         except NoKernel:  # as for a float64 convolution
             # The evaluator takes an older BatchNormalization for one in training mode.
-            proto = writing.as_proto(graph)
+            proto = writing.as_proto(graph.skeleton, graph.arrays)
             opset = max(proto.opset_import[0].version, 15)
             session = ReferenceEvaluator(onnx.version_converter.convert_version(proto, opset))
         except Exception as error:

@@ -1,13 +1,10 @@
 """Serialises a graph. Protobuf would first copy every array three times."""
 
 import copy
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import numpy
 import onnx
-
-if TYPE_CHECKING:
-    from .graph import Graph
 
 MOST_BYTES = 2**31 - 1  # of a protobuf message
 
@@ -20,28 +17,28 @@ def check_size(size: int) -> None:
         )
 
 
-def write(graph: Graph, file: IO[bytes]) -> None:
+def write(skeleton: onnx.ModelProto, arrays: dict[str, numpy.ndarray], file: IO[bytes]) -> None:
     """The arrays go straight to the file, each behind the headers that protobuf would give it."""
-    model = copy.deepcopy(graph.skeleton)
+    model = copy.deepcopy(skeleton)
     body = model.graph.SerializeToString()
     model.ClearField("graph")
     headers = []
-    for name, array in graph.arrays.items():
+    for name, array in arrays.items():
         tensor = _empty_tensor(name, array).SerializeToString()
         tensor += _field(onnx.TensorProto, "raw_data", array.nbytes)
         headers.append(_field(onnx.GraphProto, "initializer", len(tensor) + array.nbytes) + tensor)
-    size = len(body) + sum(map(len, headers)) + sum(a.nbytes for a in graph.arrays.values())
+    size = len(body) + sum(map(len, headers)) + sum(a.nbytes for a in arrays.values())
     start = model.SerializeToString() + _field(onnx.ModelProto, "graph", size)
     check_size(len(start) + size)
     file.write(start + body)
-    for header, array in zip(headers, graph.arrays.values()):
+    for header, array in zip(headers, arrays.values()):
         file.write(header)
         file.write(_little_endian(array).reshape(-1).view("u1").data)
 
 
-def as_proto(graph: Graph) -> onnx.ModelProto:
-    proto = copy.deepcopy(graph.skeleton)
-    for name, array in graph.arrays.items():
+def as_proto(skeleton: onnx.ModelProto, arrays: dict[str, numpy.ndarray]) -> onnx.ModelProto:
+    proto = copy.deepcopy(skeleton)
+    for name, array in arrays.items():
         proto.graph.initializer.append(_empty_tensor(name, array))
         proto.graph.initializer[-1].raw_data = _little_endian(array).tobytes()
     return proto

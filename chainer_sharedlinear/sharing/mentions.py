@@ -1,6 +1,6 @@
 """Finds functions that name both a link and ``W``, and so may read that link's weights.
 
-This is only a hint, for code that cannot be run. ``nan_stubs`` has the proof for code that can.
+This is only a hint, for code that cannot be run. ``stand_ins`` has the proof for code that can.
 """
 
 import types
@@ -12,6 +12,8 @@ import chainer
 from ..model.eligibility import Obstacles
 from ..model.reach import is_a, nested_code, variables_of
 from ..model.walk import attributes, paths_of
+
+RUN = ("forward", "__call__")  # the methods that a run on samples has checked
 
 
 def possible_reads(
@@ -44,9 +46,12 @@ def _functions(owner: chainer.Link) -> Iterator[tuple[str, Any]]:
 
 
 def _names(function: Any) -> set[Any]:
-    codes = list(nested_code(function.__code__))
+    """Its own, and those of the user's functions that it calls."""
+    helpers = [it for it in variables_of(function).values() if is_a(it, types.FunctionType)]
+    own = (it for it in (function, *helpers) if it is function or not _is_chainers(it))
+    codes = [code for it in own for code in nested_code(it.__code__)]
     return {it for code in codes for it in code.co_names + code.co_consts if isinstance(it, str)}
 
 
-def _is_chainers(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in ("chainer", "chainer_sharedlinear")
+def _is_chainers(definition: Any) -> bool:
+    return str(definition.__module__).partition(".")[0] in ("chainer", "chainer_sharedlinear")

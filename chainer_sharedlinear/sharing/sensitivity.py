@@ -7,22 +7,17 @@ import chainer
 import numpy
 
 from ..calibration.calibration import Calibration
-from ..calibration.samples import Batch
 from ..conversion import as_rows
 from ..fitting.least_squares import most_rows
 from ..model.eligibility import Obstacles
+from ..model.gradients import NO_GRADIENT, NOT_FINITE, UNMEASURED
 from ..model.outputs import on_host
-from ..model.recording import Call, Reservoir, affordable_rows, unmeasured, watch
+from ..model.recording import Call
+from .reservoir import Reservoir, affordable_rows
 
 VECTORS = 2  # sent back from the outputs
 MOST_PROBES = 1536  # rows on which a trial fit is judged
 FITTED = 3  # rows that a trial is fitted on, for each of those
-
-NO_GRADIENT = "no gradient reaches it from the outputs, so the cost is unknown"
-UNMEASURED = (
-    "it feeds an output with no gradient, such as an argmax or .array, so the cost is unknown"
-)
-NOT_FINITE = "its gradient is not finite on x, so the cost is unknown"
 
 
 class Sensitivity:
@@ -33,7 +28,7 @@ class Sensitivity:
         self.inputs = Reservoir(min(FITTED * probes, most_rows(self.width)))
         self._probes, self._seen = Reservoir(probes), 0
 
-    def add(self, call: Call, gradients: list[Any]) -> None:
+    def add(self, call: Call, gradients: Sequence[Any]) -> None:
         x = as_rows(self.width, *call.args, **call.kwargs)
         probed = (self._seen + numpy.arange(len(x))) % (FITTED + 1) == 0
         self._seen += len(x)
@@ -57,7 +52,11 @@ def measure(
     found, rng = {link: Sensitivity(link, probes) for link in links}, numpy.random.default_rng(0)
     obstacles: Obstacles = {}
     for batch in calibration.training():
-        obstacles.update(_add_batch(calibration, batch, found, rng))
+        passes = [calibration.probe(batch, rng, found) for _ in range(VECTORS)]
+        for same_calls in zip(*(it.of_calls for it in passes)):
+            (call, *_), gradients = zip(*same_calls)
+            found[call.link].add(call, gradients)
+        obstacles.update({it: UNMEASURED for it in links if id(it.W) in passes[0].unmeasured})
     for link, sensitivity in found.items():
         g = sensitivity.probes()[1] if sensitivity.inputs.seen else numpy.zeros(1)
         if not g.any():
@@ -65,18 +64,3 @@ def measure(
         elif not numpy.isfinite(g).all() and numpy.isfinite(sensitivity.inputs.rows).all():
             obstacles.setdefault(link, NOT_FINITE)
     return {link: it for link, it in found.items() if link not in obstacles}, obstacles
-
-
-def _add_batch(
-    calibration: Calibration,
-    batch: Batch,
-    found: dict[chainer.Link, Sensitivity],
-    rng: numpy.random.Generator,
-) -> Obstacles:
-    outputs, calls = watch(calibration.reference, batch, backprop=True)
-    ours = [call for call in calls if call.link in found]
-    probed = [calibration.gradients(outputs, [it.out for it in ours], rng) for _ in range(VECTORS)]
-    for call, *g in zip(ours, *(gradients for gradients, _ in probed)):
-        found[call.link].add(call, g)
-    hidden = unmeasured(outputs, calls, [y for y, _ in probed[0][1]])
-    return {call.link: UNMEASURED for call in ours if call.out.node in hidden}

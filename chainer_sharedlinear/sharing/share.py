@@ -1,8 +1,6 @@
-"""Converts the layers of a whole model, from dense to shared and back."""
+"""Converts the layers of a whole model from dense to shared."""
 
 import itertools
-import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,11 +8,12 @@ import chainer
 import chainer.links as L
 
 from ..calibration.calibration import Calibration
-from ..calibration.goal import error_goal, warn_if_large
+from ..calibration.comparison import Comparison
+from ..calibration.goal import conclude, error_goal
 from ..calibration.losses import LossSpec
 from ..calibration.progress import Progress
-from ..calibration.scan import Scan
-from ..checks import check_count
+from ..calibration.search import Scan
+from ..checks import check_count, warn
 from ..fitting.search import check_allowed
 from ..layout import Layout
 from ..link import SharedLinear
@@ -23,14 +22,12 @@ from ..model.copying import clone
 from ..model.running import Forward
 from ..model.ties import count_parameters
 from ..model.walk import naming, paths_of
-from ..report import Report
-from . import nan_stubs, stages
-from .mentions import possible_reads
+from . import stages, stand_ins
+from .mentions import RUN, possible_reads
 from .planning import Planner
 
-type Plan = dict[chainer.Link, int]  # each link's n
+type Shares = dict[chainer.Link, int]  # each link's n
 TRIES = 5  # conversions, in the search for max_error
-RUN = ("forward", "__call__")  # methods that the NaN stubs see
 
 
 def share_weights[Model: chainer.Link](
@@ -74,111 +71,99 @@ def share_weights[Model: chainer.Link](
         (5, 15)
     """
     paths, bar = paths_of(model), Progress(progress)
-    plan = _requested(model, {} if n_shares is None else n_shares)
-    named = [link for link, n in plan.items() if n > 1]
+    ns = _requested(model, {} if n_shares is None else n_shares)
+    named = [link for link, n in ns.items() if n > 1]
     only_excludes = max_error is not None and not named
     max_error = error_goal(max_error, n_shares=None if only_excludes else n_shares, ratio=ratio)
     planner = None
     if ratio is not None or max_error is not None:
-        planner = Planner(model, 1 if ratio is None else ratio, plan)
+        planner = Planner(model, 1 if ratio is None else ratio, ns)
         planner.rule_out(possible_reads(model, planner.free, besides=RUN))
 
     calibration = Calibration(model, x, loss, forward, batch_size)
     if max_error is not None:
         calibration.require_validation()
-    _try_stubs(calibration, named, planner)
+    converter = _Converter(calibration, bar)
+    converter.vet(named, planner)
     for link, reason in possible_reads(model, named, besides=RUN).items():
-        warnings.warn(f"{paths[link]} is shared as asked, but {reason}", stacklevel=2)
+        warn(f"{paths[link]} is shared as asked, but {reason}")
 
+    found = None
     if planner and max_error is not None:
-        small = _smallest_within(max_error, calibration, planner.measure(calibration, bar), bar)
+        small, found = converter.smallest_within(max_error, planner.measure(calibration, bar))
     elif planner and sum(link.W.size for link in planner.free) > planner.room:
-        small = _convert(calibration, {**plan, **planner.measure(calibration, bar)(0)}, bar)
+        small = converter.convert(ns | planner.measure(calibration, bar)(0))
     else:
-        small = _convert(calibration, plan, bar)
+        small = converter.convert(ns)
 
-    comparison = calibration.compare(calibration.runner(small))
-    if comparison.error == math.inf:
-        raise ValueError("the converted model's outputs are not finite; ask for a smaller n")
     for link, reason in planner.obstacles.items() if planner else ():
         bar.say(f"{paths[link]} stays as it is: {reason}")
-    bar.say(Report.of(small).measured(comparison, calibration.error_name))
-    if max_error is None:
-        warn_if_large(comparison.error, calibration.loss.name)
+    for link, path in paths_of(small).items():
+        if isinstance(link, SharedLinear):
+            bar.say(f"{path} shares each weight among {link.n_shares} inputs")
+    conclude(calibration, small, found, bar)
     return small
 
 
-def unshare_weights[Model: chainer.Link](model: Model) -> Model:
-    """Return a copy of ``model`` with the same outputs, and ``L.Linear`` for each shared link."""
-    paths = paths_of(model)
-    shared = [link for link in paths if isinstance(link, SharedLinear)]
-    eligibility.refuse(eligibility.obstacles(model, shared, SharedLinear), model)
-    for link, reason in possible_reads(model, shared).items():
-        warnings.warn(f"{paths[link]} gets a wider W, but {reason}", stacklevel=2)
-    return clone(model, {link: link.to_linear() for link in shared})
+class _Converter:
+    def __init__(self, calibration: Calibration, bar: Progress) -> None:
+        self.calibration, self.model, self.bar = calibration, calibration.model, bar
+        self.called = calibration.called_links()
+        self.batches = list(itertools.islice(calibration.training(), 2))  # for the stand-ins
+
+    def vet(self, named: list[chainer.Link], planner: Planner | None) -> None:
+        """Refuse a named link that the model does not just call. Rule a free one out."""
+        paths = paths_of(self.model)
+        unused = [paths[link] for link in named if link not in self.called]
+        if unused:
+            raise ValueError(f"the model did not call {unused} on x, so there is nothing to fit on")
+        if planner:
+            idle = paths.keys() - self.called
+            planner.rule_out(dict.fromkeys(idle, "the model did not call it on x"))
+        links = named + (planner.free if planner else [])
+        found = stand_ins.find_obstacles(self.calibration.reference, links, self.batches)
+        eligibility.refuse({link: found[link] for link in named if link in found}, self.model)
+        if planner:
+            planner.rule_out(found)
+
+    def convert(self, ns: Shares) -> Any:
+        ns = {link: ns[link] for link in self.called if ns.get(link, 1) > 1}
+        converted = stages.convert(self.calibration, ns)
+        shared = dict(self.bar.track(converted, "converting", "layer", len(ns)))
+        small = clone(self.model, shared)
+        # With other values in it, the model may take another path.
+        runner, links = self.calibration.runner(small), list(shared.values())
+        eligibility.refuse(stand_ins.find_obstacles(runner, links, self.batches), small)
+        return small
+
+    def smallest_within(
+        self, max_error: float, shares_at: Callable[[float], Shares]
+    ) -> tuple[Any, Comparison | None]:
+        """The estimates only rank the choices. A conversion and a run show whether one will do."""
+        best: tuple[Any, Comparison | None] = clone(self.model), None
+        bounds: dict[tuple[int, ...], float] = {}
+        scan = Scan(max_error, max_error, enough=0.8, tries=4 * TRIES)
+        for ns in map(shares_at, scan):
+            key = tuple(ns.values())
+            if key in bounds:
+                scan.report(bounds[key])
+            elif len(bounds) < TRIES:
+                small = self.convert(ns)
+                found = self.calibration.compare(self.calibration.runner(small))
+                bounds[key] = found.bound
+                if scan.report(found.bound):
+                    best = small, found
+            else:
+                break
+        if count_parameters(best[0]) == count_parameters(self.model):
+            warn(
+                f"no layer could be shared within max_error={max_error:g}; allow more and then "
+                "distill, or try cluster_weights"
+            )
+        return best
 
 
-def _try_stubs(
-    calibration: Calibration, named: list[chainer.Link], planner: Planner | None
-) -> None:
-    """Refuse a named link that the model does not just call. Rule a free one out."""
-    model, paths = calibration.model, paths_of(calibration.model)
-    unused = [paths[link] for link in named if link not in calibration.called]
-    if unused:
-        raise ValueError(f"the model did not call {unused} on x, so there is nothing to fit on")
-    if planner:
-        idle = paths.keys() - calibration.called
-        planner.rule_out(dict.fromkeys(idle, "the model did not call it on x"))
-    links = named + (planner.free if planner else [])
-    found = nan_stubs.find_obstacles(calibration.reference, links, _two_batches(calibration))
-    eligibility.refuse({link: found[link] for link in named if link in found}, model)
-    if planner:
-        planner.rule_out(found)
-
-
-def _convert(calibration: Calibration, plan: Plan, bar: Progress) -> Any:
-    ns = {link: plan[link] for link in calibration.called if plan.get(link, 1) > 1}
-    shared = dict(bar.track(stages.convert(calibration, ns), "converting", "layer", len(ns)))
-    small = clone(calibration.model, shared)
-    # With other values in it, the model may take another path.
-    runner, links = calibration.runner(small), list(shared.values())
-    eligibility.refuse(nan_stubs.find_obstacles(runner, links, _two_batches(calibration)), small)
-    return small
-
-
-def _smallest_within(
-    max_error: float, calibration: Calibration, plan_for: Callable[[float], Plan], bar: Progress
-) -> Any:
-    """The estimates only rank the plans. A conversion and a run show whether one will do."""
-    best = clone(calibration.model)
-    errors: dict[tuple[int, ...], float] = {}
-    scan = Scan(max_error, max_error, enough=0.8, tries=4 * TRIES)
-    for estimate in scan:
-        plan = plan_for(estimate)
-        key = tuple(plan.values())
-        if key in errors:
-            scan.report(errors[key])
-        elif len(errors) < TRIES:
-            small = _convert(calibration, plan, bar)
-            errors[key] = calibration.error(calibration.runner(small))
-            if scan.report(errors[key]):
-                best = small
-        else:
-            break
-    if count_parameters(best) == count_parameters(calibration.model):
-        warnings.warn(
-            f"no layer could be shared within max_error={max_error:g}; allow more and then "
-            "distill, or try cluster_weights",
-            stacklevel=3,
-        )
-    return best
-
-
-def _two_batches(calibration: Calibration) -> list:
-    return list(itertools.islice(calibration.training(), 2))
-
-
-def _requested(model: chainer.Link, n_shares: Mapping[Any, int]) -> Plan:
+def _requested(model: chainer.Link, n_shares: Mapping[Any, int]) -> Shares:
     """Check the whole request before any slow work."""
     if not isinstance(n_shares, Mapping):
         raise TypeError(

@@ -6,14 +6,14 @@ import chainer
 import numpy
 
 from ..calibration.calibration import Calibration
-from ..calibration.samples import Batch
 from ..conversion import as_rows, host_params, shared_replacement
 from ..fitting.layer import Fitter
 from ..fitting.least_squares import most_rows
 from ..link import SharedLinear
-from ..model.recording import Reservoir, affordable_rows, watch
-from ..model.running import Runner
+from ..model.recording import watch
+from ..model.running import Batch, Runner
 from ..model.walk import naming, paths_of
+from .reservoir import Reservoir, affordable_rows
 
 STAGES = 10  # at most; each runs two models over the samples
 FULL_SEARCHES = 8  # the effort that all the links share

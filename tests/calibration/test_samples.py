@@ -3,6 +3,7 @@
 import collections
 import itertools
 import tracemalloc
+import types
 
 import chainer
 import chainer.functions as F
@@ -16,7 +17,7 @@ from small_models import Halves, Model, gap, mlp
 
 from chainer_sharedlinear import SharedLinear, distill, share_weights, summary
 from chainer_sharedlinear.calibration import batching
-from chainer_sharedlinear.model.recording import Reservoir
+from chainer_sharedlinear.sharing.reservoir import Reservoir
 
 
 def first_of_each(model, batch):
@@ -27,6 +28,8 @@ FORMS = {
     "Variable": lambda x: (chainer.Variable(x), None),
     "tuple": lambda x: ((x,), None),
     "dict": lambda x: ({"x": x}, None),
+    "mapping": lambda x: (types.MappingProxyType({"x": x}), None),
+    "mappings": lambda x: ([collections.UserDict(x=row) for row in x], None),
     "list": lambda x: (list(x), lambda model, batch: model(model.device.send(np.stack(batch)))),
     "dataset": lambda x: (datasets.TupleDataset(x), None),
     "dict dataset": lambda x: (datasets.DictDataset(x=x), None),
@@ -183,7 +186,13 @@ def test_the_passes_over_x_do_not_grow_with_depth(depth):
 
 @pytest.mark.parametrize(
     "pack",
-    [lambda x: x, lambda x: (x, x[:, 0]), lambda x: {"x": x}, lambda x: [(it, 0) for it in x]],
+    [
+        lambda x: x,
+        lambda x: types.MappingProxyType({"x": x}),
+        lambda x: (x, x[:, 0]),
+        lambda x: {"x": x},
+        lambda x: [(it, 0) for it in x],
+    ],
 )
 def test_a_generator_of_batches_even_if_it_reuses_its_buffer(pack):
     def batches():

@@ -140,6 +140,15 @@ def test_a_word_that_no_sample_holds_is_kept_too():
     assert relative_error(small.W[200:], model.W[200:]) < 0.03
 
 
+def test_the_more_rows_are_unseen_the_finer_they_stay():
+    def step_of_an_unseen_row(seen):
+        curvature = rounding.Curvature((100, 4))
+        curvature.add(np.ones((100, 4), "f") * (np.arange(100) < seen)[:, None], None)
+        return rounding.Rounder(randn(100, 4), curvature, seen).row_units[-1]
+
+    assert step_of_an_unseen_row(1) < 0.6 * step_of_an_unseen_row(99)
+
+
 def test_features_far_from_zero():
     model = Sequential(
         L.Linear(64, 128), L.BatchNormalization(128, decay=0), F.relu, L.Linear(128, 30)
@@ -211,9 +220,9 @@ def test_what_stays_exact_and_why(log):
         "/decides/W": "it feeds an output with no gradient",
         "/infinite/W": "it is not finite",
         "/tiny/W": "it would not get smaller",
-        "/used/b": "it would not get smaller",
     }.items():
         assert f"{path} stays exact: {reason}" in log.text
+    assert "/used/b" not in log.text
 
 
 def test_a_few_values_are_stored_small_and_exact():
@@ -327,6 +336,8 @@ X = randn(50, 64)
         ({"bits": 1}, ValueError, "bits=1 is out of reach"),
         ({"bits": 4, "max_error": 0.1}, TypeError, "not both"),
         ({"max_error": np.nan}, ValueError, "above 0"),
+        ({"skip": None}, TypeError, "skip must list .* not None"),
+        ({"max_error": 1e-30}, ValueError, "at max_error=1e-30, it would not get smaller"),
         ({"skip": "/9"}, ValueError, "skip names '/9', but the model's paths are"),
         ({"skip": [L.Linear(2, 2)]}, ValueError, "a Linear that is not in the model"),
         ({"skip": "/"}, ValueError, "nothing to cluster. /0/W stays exact: skip="),

@@ -1,5 +1,6 @@
 """The file that save_shared writes."""
 
+import contextlib
 import io
 import os
 import warnings
@@ -283,3 +284,52 @@ def test_a_file_of_version_1_whose_parts_are_wrong(changes, message):
     dense = chainer.Chain(a=L.Linear(5, 2), b=L.Linear(2, 5), c=L.Linear(3, 1), d=L.Linear(1))
     with pytest.raises(ValueError, match=message):
         load_shared(io.BytesIO(file.getvalue()), dense)
+
+
+def test_a_link_that_saves_other_values_gets_those_back_and_not_its_grid():
+    class Doubled(L.Linear):
+        def serialize(self, serializer):
+            if isinstance(serializer, chainer.Deserializer):
+                self.W.array[...] = serializer("W", None) / 2
+            else:
+                serializer("W", self.W.array * 2)
+
+    small = cluster_weights(Doubled(60, 60, nobias=True), randn(200, 60))
+    assert_close(load_shared(saved(small), Doubled(60, 60, nobias=True)).W, small.W)
+
+
+def test_a_few_bytes_of_codes_cannot_fill_the_memory_through_a_lazy_link(small, monkeypatch):
+    monkeypatch.setattr(reading, "ALWAYS_READ", 0)
+    entries, file = dict(np.load(saved(small))), io.BytesIO()
+    entries["1/W:like"] = np.empty((0, 10**5, 10**5), "f")
+    entries["1/W:steps"] = np.ones(2 * 10**5, "f")
+    np.savez(file, **entries)
+    file.seek(0)
+    with pytest.raises(ValueError, match="too large for this model: it inflates to 5,000,000,000"):
+        load_shared(file, net(lazy=True))
+
+
+def test_a_model_of_another_dtype_does_not_take_the_grid():
+    file = saved(cluster_weights(L.Linear(60, 60), randn(200, 60)))
+    with chainer.using_config("dtype", "float64"):
+        loaded = load_shared(file, L.Linear(60, 60))
+    with warnings.catch_warnings(action="error"):  # nothing has "changed since it was clustered"
+        assert "W:exact" in np.load(saved(loaded))
+
+
+@pytest.mark.parametrize("method", ["DEFLATED", "BZIP2", "LZMA", "ZSTANDARD"])
+def test_damage_under_any_compression_gets_a_value_error(method):
+    model, packed = L.Linear(40, 30), io.BytesIO()
+    with (
+        zipfile.ZipFile(saved(model)) as old,
+        zipfile.ZipFile(packed, "w", getattr(zipfile, f"ZIP_{method}")) as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+        info = new.getinfo("W:exact.npy")
+    assert state(load_shared(io.BytesIO(packed.getvalue()), model)) == state(model)
+    for offset in (0, 9, 11, 500):
+        data = bytearray(packed.getvalue())
+        data[info.header_offset + 30 + len(info.filename) + offset] ^= 255
+        with contextlib.suppress(ValueError):
+            assert state(load_shared(io.BytesIO(data), model)) == state(model)

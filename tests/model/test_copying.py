@@ -58,6 +58,8 @@ ROUTES = {
     "parameter with a lock": lambda m: Helper(
         lambda h: m.last(h), (m.norm.gamma, threading.Lock())
     ),
+    "mapping proxy": lambda m: (lambda it: lambda h: it[0](h))(types.MappingProxyType({0: m.last})),
+    "dict values": lambda m: (lambda it: lambda h: next(iter(it))(h))({0: m.last}.values()),
     "built-in method": lambda m: (lambda get: lambda h: get("last")(h))({"last": m.last}.get),
 }
 
@@ -179,3 +181,31 @@ def test_trying_training_mode_leaves_the_original_alone():
     before = state(model)
     small = share_weights(model, randn(20, 6), {model.link: 2})
     assert state(model) == before and state(small.gain) == state(model.gain)
+
+
+def test_an_annotation_makes_no_class_attribute_reachable():
+    class Net(chainer.Chain):
+        made: list = []  # noqa: RUF012
+
+    Net.made.append(Net(link=L.Linear(2, 2)))
+    assert state(unshare_weights(Net.made[0])) == state(Net.made[0])
+
+
+@pytest.mark.parametrize("held", ["", "model = link"])
+def test_a_copied_closure_keeps_its_globals(held):
+    names = {"link": L.Linear(3, 2), "SCALE": 3, "__package__": "json"}
+    source = f"""
+def make(link):
+    def forward(x):
+        from .decoder import PosInf
+        class Local:
+            scale = SCALE
+        return {"model" if held else "link"}(x) * min(Local.scale, PosInf)
+    link.scaled = forward
+{held}
+make(link)
+"""
+    exec(source, names)
+    twin, x = unshare_weights(names["link"]), randn(2, 3)
+    twin.W.array += 1
+    assert_close(twin.scaled(x), 3 * twin(x))

@@ -278,3 +278,12 @@ def test_a_model_that_takes_only_multiples_of_a_size():
     )
     with pytest.warns(UserWarning, match="no free axis is checked"):
         export(model_of(lambda x: x.reshape(1, 512)), randn(1, 2, 16, 16), input_shapes=shapes)
+
+
+def test_a_graph_with_upsampling_is_still_checked():
+    def forward(x):
+        y = F.upsampling_2d(*F.max_pooling_2d(x, 2, return_indices=True), 2, outsize=(8, 8))
+        return y + x.array / 10
+
+    with pytest.raises(ValueError, match="outputs differ"):
+        export(model_of(forward), randn(1, 2, 8, 8), input_shapes=(1, 2, 8, 8))

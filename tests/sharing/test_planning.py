@@ -155,7 +155,7 @@ def run_only(model, x):
         (lambda m: share_weights(m, X, ratio=2, batch_size=0), ValueError, "batch_size must be"),
         (lambda m: share_weights(m, X, ratio=2, loss=np.subtract), ValueError, "holds one number"),
         (lambda m: summary(m, x=X), TypeError, r"summary\(small, model, x\)"),
-        (lambda m: summary(L.Linear), TypeError, "model must be an .* not the class Linear"),
+        (lambda m: summary(L.Linear), TypeError, "small must be an .* not the class Linear"),
         (lambda m: distill(X, m, m), TypeError, "small must be an .* not ndarray"),
         (lambda m: distill(m, m, X, epochs=0), ValueError, "epochs must be"),
         (lambda m: distill(m, m, X, loss="kl"), ValueError, "not 'kl'"),

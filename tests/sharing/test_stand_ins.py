@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 
 import chainer
 import chainer.functions as F
@@ -10,7 +9,7 @@ import chainer.links as L
 import numpy as np
 import pytest
 from chainer import Sequential
-from reference import make_link, randn
+from reference import assert_close, make_link, randn
 from small_models import Model
 
 from chainer_sharedlinear import share_weights, unshare_weights
@@ -46,6 +45,7 @@ def with_method(source, make=lambda: L.Linear(6, 6)):
         ("return [link.W for link in self.stack]", {"/stack/0"}),
         ("return (self.a if h else self.b).W", {"/a", "/b"}),
         ("return h.b.W", {"/b"}),
+        ("return transposed(self.a, h)", {"/a"}),
         ("return h[: h.H, : h.W]", set()),
         ("return self.a(h)", set()),
     ],
@@ -58,8 +58,10 @@ def test_a_read_in_a_method_that_is_never_called(source, named):
     for path in ("/a", "/b", "/stack/0"):
         with warns_if(path in named, f"{path} is shared as asked, but Net.other names both"):
             assert share_weights(model, x, {path: 2}).count_params() == 108
-    with warns_if(named, "gets a wider W, but Net.other names both it and W"):
-        assert unshare_weights(shared).count_params() == 126
+    with warns_if(named, "gets a wider W.* but Net.other names both it and W"):
+        assert unshare_weights(shared, x).count_params() == 126
+    with pytest.raises(ValueError, match="pass samples") if named else contextlib.nullcontext():
+        unshare_weights(shared)
 
 
 def warns_if(expected, message):
@@ -100,7 +102,7 @@ def reader(then):
         (transposed, "reads its W other than by calling it"),
         (lambda link, h: F.linear(h, weights(link).T), "reads its W"),
         (lambda link, h: h * F.sum(weights(link)) if chainer.config.train else h, "reads its W"),
-        (lambda link, h: h * weights(link)[:, 11], "fails once it is shared"),
+        (lambda link, h: h * weights(link)[:, 11], "fails once it is converted"),
         (lambda link, h: -h if isinstance(link, L.Linear) else h, "asks for its class"),
         (lambda link, h: h + np.random.default_rng().random(), "differ from run to run"),
     ],
@@ -131,9 +133,30 @@ def test_other_routes_to_the_weights(route):
     dense, shared = L.Linear(6, 6), make_link("tile", 6, 6)
     with pytest.raises(ValueError, match=r"reads its W|does more than call it"):
         share_weights(Sequential(dense, route(dense)), randn(9, 6), {dense: 2})
-    with warnings.catch_warnings(), pytest.raises((ValueError, UserWarning), match=r"reads? its W"):
-        warnings.simplefilter("error")
+    with pytest.raises(ValueError, match=r"reads? its W"):
         unshare_weights(Sequential(shared, route(shared)))
+
+
+@pytest.mark.parametrize("only_in_training", [False, True])
+def test_unsharing_checks_by_samples(device, only_in_training):
+    def normalised(model, x):
+        reads = chainer.config.train or not only_in_training
+        return model.link(x) / (F.sum(weights(model.link) ** 2) if reads else 1)
+
+    model, x = Model(normalised, link=make_link("tile")).to_device(device), randn(9, 12)
+    with pytest.raises(ValueError, match="cannot convert /link: the model reads its W"):
+        unshare_weights(model, x)
+
+
+def test_unsharing_accepts_a_harmless_read_once_it_has_samples():
+    class Net(chainer.Chain):
+        def forward(self, x):
+            return self.link(F.cast(x, self.link.W.dtype))
+
+    model, x = Net(link=make_link("array")), randn(9, 12)
+    with pytest.raises(ValueError, match=r"unshare_weights\(model, x\)"):
+        unshare_weights(model)
+    assert_close(unshare_weights(model, x)(x), model(x))
 
 
 def test_harmless_reads_and_dropout_are_accepted(device):

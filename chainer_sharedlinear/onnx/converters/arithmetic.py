@@ -11,24 +11,9 @@ from .context import CONVERTERS, Context, converts
 
 # Chainer's names, and ONNX's.
 OPERATORS = {
-    **{
-        name: name
-        for name in [
-            "Add",
-            "Sub",
-            "Mul",
-            "Div",
-            "Neg",
-            "Exp",
-            "Log",
-            "Sqrt",
-            "Erf",
-            "Sign",
-            "Floor",
-            "Ceil",
-        ]
-    },
+    **{name: name for name in ["Add", "Sub", "Mul", "Div", "Neg", "Exp", "Log", "Sqrt", "Erf"]},
     **{name: name for name in ["Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Sigmoid"]},
+    **{name: name for name in ["Sign", "Floor", "Ceil"]},
     "Absolute": "Abs",
     "Arccos": "Acos",
     "Arcsin": "Asin",
@@ -48,15 +33,17 @@ def _operator(kind: str, g: Context, f: Any, *inputs: Value) -> str:
     return g.op(kind, *inputs)
 
 
-def _with_constant(kind: str, order: int, g: Context, f: Any, x: Value) -> str:
-    return g.op(kind, *(x, g.array(f.value, x.dtype))[::order])
+def _constant_last(kind: str, g: Context, f: Any, x: Value) -> str:
+    return g.op(kind, x, g.array(f.value, x.dtype))
+
+
+def _constant_first(kind: str, g: Context, f: Any, x: Value) -> str:
+    return g.op(kind, g.array(f.value, x.dtype), x)
 
 
 CONVERTERS.update({k: functools.partial(_operator, it) for k, it in OPERATORS.items()})
-CONVERTERS.update({k: functools.partial(_with_constant, it, 1) for k, it in CONSTANT_LAST.items()})
-CONVERTERS.update(
-    {k: functools.partial(_with_constant, it, -1) for k, it in CONSTANT_FIRST.items()}
-)
+CONVERTERS.update({k: functools.partial(_constant_last, it) for k, it in CONSTANT_LAST.items()})
+CONVERTERS.update({k: functools.partial(_constant_first, it) for k, it in CONSTANT_FIRST.items()})
 CONVERTERS.update(
     Identity=lambda g, f, *xs: xs,
     Copy=lambda g, f, x: x,

@@ -133,7 +133,8 @@ def _upsampling(g: Context, f: Any, x: Value) -> str:
     """A channel for each place in the window, of which a transposed convolution makes the image."""
     window, (address, shape, strides, _) = _Window.of(f), view_key(f.indexes)
     for indices, build in g.poolings:
-        if view_key(indices)[:3:2] == (address, strides):  # the same, or its top left corner
+        their_address, _, their_strides, _ = view_key(indices)
+        if (their_address, their_strides) == (address, strides):  # the same, or its top left corner
             places = build()
             for axis in (axis for axis in range(4) if shape[axis] != indices.shape[axis]):
                 places = g.slice(places, axis, 0, shape[axis])

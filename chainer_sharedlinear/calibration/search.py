@@ -1,7 +1,7 @@
-"""Finds the largest setting at which a measurement stays within a limit, in a few tries."""
+"""Searches that take few measurements: for a setting that just meets a limit, or for a culprit."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 STRIDE = math.log(30)  # the furthest from one try to the next
 
@@ -57,3 +57,10 @@ class Scan:
             return self.slope
         (a, before), (b, after) = self._seen[-2:]
         return max(self.slope / 4, min((after - before) / (b - a), self.slope * 2))
+
+
+def worst[T](items: list[T], badness: Callable[[list[T]], float]) -> T:
+    """The item that is left after keeping the worse half, again and again."""
+    while len(items) > 1:
+        items = max(items[: len(items) // 2], items[len(items) // 2 :], key=badness)
+    return items[0]
