@@ -7,7 +7,6 @@ from typing import Any
 
 import chainer
 import numpy
-from chainer.functions.util.forget import Forget as Forget
 
 # Half the cost of Variable(), for arrays that we made.
 new_variable = chainer.Variable._init_unchecked

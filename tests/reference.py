@@ -85,3 +85,9 @@ def state(link):
     """Everything that a saved file would hold, in a form that == compares exactly."""
     saved = chainer.serializers.npz.serialize(link)
     return {key: (value.dtype, value.tolist()) for key, value in saved.items()}
+
+
+def squared_error(ours, theirs):
+    """The default error for two matrices, which may be masked: the worse of its two readings."""
+    centred = (y - y.mean(1, keepdims=True) for y in (ours, theirs))
+    return max(np.mean(((a - b) ** 2).mean(0) / b.var(0)) for a, b in ((ours, theirs), centred))

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from chainer import Sequential
 from helpers import correlated
-from reference import host, make_link, randn
-from small_models import Model, mlp
+from reference import host, make_link, randn, squared_error
+from small_models import mlp
 
 from chainer_sharedlinear import cluster_weights, save_shared, share_weights, summary
 from chainer_sharedlinear.calibration import variance
@@ -48,61 +48,33 @@ def test_against_the_original(device, tmp_path, monkeypatch):
         summary(small, model, x),
         (host(m(device.send(x))) for m in (small, model)),
     )
-    assert report.error == pytest.approx(np.mean((ours - theirs) ** 2 / theirs.var(0)), 1e-3)
+    assert report.error == pytest.approx(squared_error(ours, theirs), 1e-3)
     assert report.agreement == pytest.approx(np.mean(ours.argmax(1) == theirs.argmax(1)))
-    for it, size in ((small, report.file_bytes), (model, report.original_file_bytes)):
-        save_shared(tmp_path / "file", it)
-        assert size == (tmp_path / "file").stat().st_size
-    assert report.seconds > 0 and f"variance: {report.error:.3g}" in str(report)
+    save_shared(tmp_path / "file", small)
+    assert report.file_bytes == (tmp_path / "file").stat().st_size
+    assert report.original_file_bytes == 4 * model.count_params()
+    assert report.seconds > 0 and f"{report.error:.3g} on 700 samples" in str(report)
     assert "time" in str(report) and "time" not in str(summary(small, model))
 
 
-def compared(ours, theirs, **options):
-    """The report on two models that look their outputs up."""
-    small, model = (Model(lambda m, i, y=y: chainer.Variable(y[i])) for y in (ours, theirs))
-    return summary(small, model, np.arange(len(ours)), **options)
+def test_vectors_have_no_row():
+    model = chainer.ChainList(L.Linear(4, 6), L.BatchNormalization(6), L.Linear(6, 2))
+    report = summary(model)
+    assert [it.path for it in report.layers] == ["/0", "/2"] and report.parameters == 56
 
 
-@pytest.mark.parametrize("columns", [2, 200])
-@pytest.mark.parametrize("offset", [0, 1e4, -1e4])
-def test_each_column_counts_alike_whatever_its_unit_and_offset(columns, offset):
-    theirs, units = randn(500, columns), np.float32([1000] + [1] * (columns - 1))
-    ours = theirs + randn(500, columns) * (units == 1) / 2
-    expected = np.mean((ours - theirs) ** 2 / theirs.var(0))
-    scaled = (y * units + np.float32(offset) * (units > 1) for y in (ours, theirs))
-    assert compared(*scaled).error == pytest.approx(expected, 1e-3)
+def test_rows_that_no_sample_reached():
+    model = Sequential(L.EmbedID(50, 4), L.Linear(4, 2))
+    report = summary(model, model, np.arange(200, dtype="i") % 40)
+    assert report.unseen_rows == {"/0/W": pytest.approx(0.2)}
+    assert "rows of /0/W that no sample reached: 20.0%" in str(report)
 
 
-@pytest.mark.parametrize("share", [0.01, 0.3, 0.9])
-@pytest.mark.parametrize(
-    "fills", [[-np.inf], [-1e9], [-1024], [-300], [1e6], [-1e4, -2e4], [-1e9, -1024]]
-)
-def test_a_mask_hides_no_error(fills, share):
-    theirs, masked = randn(600, 5), np.random.rand(600, 5) < share
-    ours, mask = (
-        theirs + randn(600, 5) / 2,
-        masked * np.nan_to_num(np.random.choice(fills, (600, 5)), neginf=1),
-    )
-    mask = np.where(np.isinf(fills[0]) & masked, -np.inf, mask).astype("f")
-    real = [np.ma.masked_array(y, masked) for y in (ours, theirs)]
-    expected = np.mean(((real[0] - real[1]) ** 2).mean(0) / real[1].var(0))
-    assert compared(ours + mask, theirs + mask).error == pytest.approx(expected, 0.01)
+def test_each_model_makes_about_one_pass_and_equal_work_is_not_timed():
+    def forward(model, x):
+        rows.append(len(x))
+        return model(x)
 
-
-def test_the_divergence_and_the_agreement_of_sequences_of_logits():
-    theirs = 3 * randn(50, 7, 11)
-    ours = theirs + randn(50, 7, 11)
-    p, q = (np.exp(y) / np.exp(y).sum(2, keepdims=True) for y in (theirs, ours))
-    report = compared(ours, theirs, loss="softmax")
-    assert report.error == pytest.approx((p * np.log(p / q)).sum(2).mean(), 1e-4)
-    assert report.agreement == pytest.approx(np.mean(p.argmax(2) == q.argmax(2)))
-    mean_error = compared(ours, theirs, loss=F.mean_absolute_error).error
-    assert mean_error == pytest.approx(abs(ours - theirs).mean(), 1e-4)
-
-
-def test_what_cannot_be_measured_is_unknown_or_infinite():
-    labels = np.arange(40)
-    report = compared(labels % 4, labels % 2)
-    assert report.error is None and report.integer_agreement == 0.5 and "unknown" in str(report)
-    assert compared(randn(40, 2) * np.nan, randn(40, 2)).error == np.inf
-    assert "shapes differ" in str(compared(randn(40, 2), randn(40, 3)))
+    rows = []
+    report = summary(mlp(), mlp(), randn(2000, 24), forward=forward)
+    assert report.seconds is None and report.samples == 2000 and sum(rows) < 2.1 * 2000

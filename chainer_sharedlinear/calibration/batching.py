@@ -10,12 +10,12 @@ import numpy
 from chainer.dataset import concat_examples
 
 from ..checks import Attempt, check_count, one_line
-from ..model.arguments import TENSORS, parts_with_rows
+from ..model.arguments import TENSORS, count_samples, parts_with_rows
 from ..model.closeness import differences
 from ..model.outputs import on_host, predictions
 from ..model.running import UNREPEATABLE, Batch, Runner, is_repeatable
 from .progress import log
-from .samples import Batches, Rows, Samples, are_arguments, as_samples, count_samples, uncut
+from .samples import Batches, Rows, Samples, are_arguments, as_samples, uncut
 
 LARGEST = 100  # samples in a batch, unless the user says otherwise
 MEMORY = 2**29  # bytes that a batch's activations may take

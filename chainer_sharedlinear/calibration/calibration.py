@@ -9,26 +9,32 @@ from typing import Any
 import chainer
 import numpy
 
+from ..model.arguments import copied, count_samples
 from ..model.gradients import Gradients, Seeds, backpropagate
-from ..model.outputs import on_host
+from ..model.outputs import ARRAYS, on_host, predictions
+from ..model.reach import is_a, reachable
 from ..model.recording import check_uses_model, watch
 from ..model.running import UNREPEATABLE, Batch, Forward, Runner, is_repeatable
 from .batching import batched
-from .comparison import Comparison, compare
+from .comparison import Comparison, compare, has_rows_for
 from .losses import Loss, LossSpec, Squared, as_loss
-from .samples import Rows, count_samples
+from .samples import Demand, Rows
 
-MOST_SAMPLES = 8192  # that are read, unless a step asks for another number
-FEWEST_SAMPLES = 72  # that are read even if they exceed a step's limit on activations
+MOST_SAMPLES = 9102  # that are read, unless a step asks for another number; 8,192 are then fitted
+FEWEST_FITTED = 72  # even if they exceed a step's limit on activations
+FEWEST_HELD_OUT = 5  # that can bound the error
+OBSERVED = 2**26  # values of the outputs that show their variance, unless they are of few samples
+REMEMBERED = 2**29  # bytes of the original's outputs
 
 
 class Calibration:
-    """Runs ``model`` on ``x``, of which a tenth is held out for validation.
+    """Runs ``model`` on ``x``, of which a part is held out for validation.
 
     Args:
-        most: The number of samples to fit on, at most.
-        activations: Fewer are read if their activations would add up to more bytes than this.
+        most: The number of samples to read, at most.
+        activations: Fewer are fitted if their activations would add up to more bytes than this.
         least_steps: Batches are made smaller, if possible, until a pass has this many.
+        for_bound: Hold out enough to bound the error, or raise.
     """
 
     def __init__(
@@ -42,15 +48,24 @@ class Calibration:
         most: float = MOST_SAMPLES,
         activations: float = math.inf,
         least_steps: int = 1,
+        for_bound: bool = False,
     ) -> None:
         self.model, self._loss = model, as_loss(loss, model)
         self.reference = Runner(model, forward)
         self._samples, each = batched(x, self.reference, batch_size)
-        most = min(most, max(FEWEST_SAMPLES, activations / each))
-        self.training, self.validation, self.steps = self._samples.split(most, least_steps)
+        self._uncut = "" if isinstance(self._samples, Rows) else self._samples.uncut
+        self._remembered: dict[tuple, Any] = {}
+        self._room = REMEMBERED
         if forward is not None:
             check_uses_model(self.reference, self._samples.first())
+        fitted = max(FEWEST_FITTED, activations / each)
+        most = most if for_bound else min(most, fitted * 10 / 9)
+        demand = Demand(most, fitted, least_steps, for_bound)
+        self.training, self.validation, self.steps = self._samples.split(demand)
         self.can_validate = next(self.validation(), None) is not None
+        if for_bound:
+            self.require_repeatable_samples()
+            self._require_a_bound()
 
     def runner(self, model: chainer.Link) -> Runner:
         """Runs another model the way that the original is run."""
@@ -58,10 +73,25 @@ class Calibration:
 
     @functools.cached_property
     def loss(self) -> Loss:
-        if isinstance(self._loss, Squared):
-            for batch in itertools.chain(self.validation(), _about(MOST_SAMPLES, self.training())):
-                self._loss.observe(self.reference(batch))
+        samples = values = 0
+        for batch in self.everything() if isinstance(self._loss, Squared) else ():
+            self._loss.observe(outputs := self.expected(batch))
+            samples += count_samples(batch.data)
+            values += sum(y.size for y in predictions(outputs))
+            if samples >= MOST_SAMPLES or (values >= OBSERVED and samples >= FEWEST_FITTED):
+                break
         return self._loss
+
+    def expected(self, batch: Batch) -> Any:
+        """The original's outputs. They are computed once, as far as there is room for them."""
+        key = batch.seed, *batch.numbers
+        if key in self._remembered:
+            return self._remembered[key]
+        outputs = self.reference(batch)
+        self._room -= sum(a.nbytes for a in reachable([outputs], type) if is_a(a, ARRAYS))
+        if self._room >= 0:
+            self._remembered[key] = copied(outputs)
+        return outputs
 
     def called_links(self) -> list[chainer.Link]:
         """The links with parameters that the model calls, in the order of their first calls."""
@@ -71,14 +101,16 @@ class Calibration:
     @property
     def error_name(self) -> str:
         """What ``compare`` measures by default."""
-        where = "held-out samples" if self.can_validate else "the samples that were fitted"
-        return f"on {where}, {self._loss.name}"
+        where = "held out" if self.can_validate else "also fitted"
+        return f"{self._loss.name}, {where}"
 
     def compare(self, runner: Runner, batches: Iterable[Batch] | None = None) -> Comparison:
         """By default on the held-out samples, or on all if none could be held out."""
         if batches is None:
             batches = self.validation() if self.can_validate else self.training()
-        return compare(((runner(batch), self.reference(batch)) for batch in batches), self.loss)
+        runs = ((count_samples(it.data), runner(it), self.expected(it)) for it in batches)
+        found = compare(runs, self.loss)
+        return found._replace(bound=None) if self._uncut else found
 
     def probe(
         self, batch: Batch, rng: numpy.random.Generator, links: Container[chainer.Link] = ()
@@ -96,9 +128,9 @@ class Calibration:
 
         return backpropagate(self.reference, batch, seeds_for, links)
 
-    def require_validation(self) -> None:
-        """Raise unless there are held-out samples, on which the model repeats its outputs."""
-        uncut = "" if isinstance(self._samples, Rows) else self._samples.uncut
+    def require_repeatable_samples(self) -> None:
+        """Raise unless x is cut into samples, on which the model repeats its outputs."""
+        uncut = self._uncut
         try:
             repeats = is_repeatable(self.reference, next(self.training()))
         except ValueError as error:
@@ -113,9 +145,27 @@ class Calibration:
                 "sample in each row, or a dataset, and a forward= that arranges a batch for the "
                 "model"
             )
-        if not self.can_validate:
-            what = "samples" if isinstance(self._samples, Rows) else "batches"
-            raise ValueError(f"x must hold 2 or more {what}, to fit on and to check on, not 1")
+
+    @property
+    def unit(self) -> str:
+        """What is held out."""
+        return "samples" if isinstance(self._samples, Rows) else "batches"
+
+    def _require_a_bound(self) -> None:
+        batch = next(self.everything())
+        outputs = self.expected(batch)
+        self.check_outputs(batch, outputs)
+        with numpy.errstate(all="ignore"):
+            errors = self.loss.errors(outputs, outputs)
+        sizes = [count_samples(it.data) for it in self.validation()]
+        held = sum(sizes) if has_rows_for(count_samples(batch.data), errors) else len(sizes)
+        if held < FEWEST_HELD_OUT:
+            raise ValueError(
+                f"x is too small to bound the error: a bound takes {FEWEST_HELD_OUT} held-out "
+                f"measurements, and it gives {held}; pass {4 * FEWEST_HELD_OUT} or more "
+                f"{self.unit} (hundreds of samples are better), or state a size instead of "
+                "max_error"
+            )
 
     def check_outputs(self, batch: Batch, outputs: Any) -> None:
         if _hold_nan(outputs):
@@ -144,11 +194,3 @@ class Calibration:
 def _hold_nan(values: Any, or_infinity: bool = False) -> bool:
     """Minus infinity is a mask."""
     return any((~(a < numpy.inf) if or_infinity else a != a).any() for a in on_host(values))
-
-
-def _about(samples: int, batches: Iterable[Batch]) -> Iterator[Batch]:
-    for batch in batches:
-        yield batch
-        samples -= count_samples(batch.data)
-        if samples < 0:
-            return

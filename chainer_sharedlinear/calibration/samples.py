@@ -1,7 +1,6 @@
 """Calibration data as batches: from rows that we pick, or from batches that the user makes."""
 
 import collections.abc
-import copy
 import functools
 import itertools
 import math
@@ -12,15 +11,29 @@ import chainer
 import numpy
 from chainer import iterators
 
-from ..model.arguments import TENSORS, copied, parts_with_rows, take_rows
+from ..model.arguments import TENSORS, copied, count_samples, parts_with_rows, take_rows
 from ..model.noise import Noise
 from ..model.running import Batch
+from .streams import drawn_evenly, limited, one_epoch
 
-MOST_BATCHES = 1000  # in a pass over batches that show no sign of ending
-HELD_OUT = 10  # one sample in this many is held out
 MOST_HELD_OUT = 2000
+ENOUGH_SAMPLES, ENOUGH_BATCHES = 100, 25  # held out, for a bound on the error
 
 STANDARD = (iterators.SerialIterator, iterators.MultithreadIterator, iterators.MultiprocessIterator)
+
+
+class Demand(NamedTuple):
+    """What a step asks of the samples."""
+
+    most: float  # that are read
+    most_fitted: float = math.inf
+    least_steps: int = 1  # batches are made smaller, if possible, until a pass has this many
+    for_bound: bool = False
+
+    def held_out(self, count: int, enough: int) -> int:
+        """A tenth, if there are two or more. For a bound, a quarter until that is ``enough``."""
+        wanted = max(1, count // 10, min(count // 4, enough) if self.for_bound else 0)
+        return min(wanted, count - 1, MOST_HELD_OUT)
 
 
 class Split(NamedTuple):
@@ -47,17 +60,22 @@ class Rows:
     def first(self) -> Batch:
         return self.take([0, self.count // 2][: self.count])
 
-    def split(self, most: float, least_steps: int = 1) -> Split:
-        """A tenth is held out, if there are two or more. About ``most`` are left to fit on."""
-        size = int(min(self.count, most * HELD_OUT / (HELD_OUT - 1)))
+    def split(self, demand: Demand) -> Split:
+        size = int(min(self.count, demand.most))
         drawn = numpy.random.default_rng(0).choice(self.count, size, replace=False)
-        held = min(max(1, size // HELD_OUT), size - 1, MOST_HELD_OUT)
-        steps = min(size - held, max(least_steps, math.ceil((size - held) / self.batch_size)))
+        held, rest = numpy.split(drawn, [demand.held_out(size, ENOUGH_SAMPLES)])
+        fitted = rest[: int(min(len(rest), demand.most_fitted))]
+        steps = self._steps(len(fitted), demand.least_steps)
+        # Where a sample has no error of its own, its batch stands in for it.
+        checks = self._steps(len(held), ENOUGH_BATCHES if demand.for_bound else 1)
         return Split(
-            lambda epoch=0: self._batches(drawn[held:], steps, epoch + 1),
-            lambda: self._batches(drawn[:held], math.ceil(held / self.batch_size), 0),
+            lambda epoch=0: self._batches(fitted, steps, epoch + 1),
+            lambda: self._batches(held, checks, 0),
             steps,
         )
+
+    def _steps(self, count: int, least: int) -> int:
+        return min(count, max(least, math.ceil(count / self.batch_size)))
 
     def _batches(self, numbers: numpy.ndarray, count: int, seed: int) -> Iterator[Batch]:
         rng = numpy.random.default_rng(seed)
@@ -66,32 +84,49 @@ class Rows:
 
 
 class Batches:
-    """Each call of ``read`` gives the same batches. ``uncut`` says why x is a single one."""
+    """The user's own. ``uncut`` says why x is a single one.
 
-    def __init__(self, read: Callable[[], Iterable[Any]], uncut: str = "") -> None:
-        self.read, self.uncut = read, uncut
+    Each call of ``read`` gives the same batches. If it ``is_stream``, only one call is allowed.
+    """
+
+    def __init__(
+        self, read: Callable[[], Iterable[Any]], uncut: str = "", is_stream: bool = False
+    ) -> None:
+        self.read, self.uncut, self.is_stream = read, uncut, is_stream
+        batches = iter(read())
+        self._first = [copied(data) for data in itertools.islice(batches, 1)]
+        if not self._first:
+            raise ValueError(
+                "x gives no batches; a generator can be read only once, so make it anew"
+            )
+        if is_stream:
+            self.read = lambda: itertools.chain(self._first, batches)
 
     def first(self) -> Batch:
-        for data in self.read():
-            return Batch(data, 0, [0])
-        raise ValueError("x gives no batches; a generator can be read only once, so make it anew")
+        return Batch(self._first[0], 0, [0])
 
-    def split(self, most: float, least_steps: int = 1) -> Split:
-        count = samples = 0
-        for data in self.read():
-            count, samples = count + 1, samples + count_samples(data)
-            if samples >= most and count > 1:
-                break
-        held = range(1, count, HELD_OUT)
+    def split(self, demand: Demand) -> Split:
+        read: Callable[[], Iterable[tuple[int, Any]]]
+        if self.is_stream or demand.most < math.inf:
+            kept = drawn_evenly(
+                self.read(), min(demand.most, demand.most_fitted + demand.most / 10)
+            )
+            read = kept.copy
+        else:
+            read = lambda: enumerate(self.read())  # noqa: E731 (so that none is kept in memory)
+        sizes = {number: count_samples(data) for number, data in read()}
+        count, numbers = demand.held_out(len(sizes), ENOUGH_BATCHES), sorted(sizes)
+        held = {numbers[(2 * i + 1) * len(numbers) // (2 * count)] for i in range(count)}
+        fitted, room = set(), demand.most_fitted
+        for number in (number for number in sizes if number not in held and room > 0):
+            fitted.add(number)
+            room -= sizes[number]
 
-        def batches(epoch: int, held_out: bool) -> Iterator[Batch]:
-            for i, data in zip(range(count), self.read()):
-                if (i in held) == held_out:
-                    yield Batch(data, epoch * count + i, [i])
+        def batches(wanted: set[int], epoch: int = 0) -> Iterator[Batch]:
+            first_seed = epoch * (numbers[-1] + 1)
+            return (Batch(data, first_seed + i, [i]) for i, data in read() if i in wanted)
 
-        return Split(
-            lambda epoch=0: batches(epoch, False), lambda: batches(0, True), count - len(held)
-        )
+        return Split(functools.partial(batches, fitted), lambda: batches(held), len(fitted))
 
 
 type Samples = Rows | Batches
@@ -108,11 +143,11 @@ def as_samples(x: Any) -> Samples:
     if type(x) in STANDARD:
         return _dataset(x.dataset, x.batch_size)
     if isinstance(x, chainer.dataset.Iterator):
-        return Batches(functools.partial(_epoch, x))
+        return Batches(functools.partial(one_epoch, x))
     if hasattr(x, "__len__") and hasattr(x, "__getitem__"):
         return _dataset(x)
     if isinstance(x, collections.abc.Iterable):
-        return Batches(functools.partial(_replay, map(copied, x), []))
+        return Batches(functools.partial(limited, x), is_stream=True)
     return uncut(x, f"x is a {type(x).__name__}, which has no axes")  # such as a batch of graphs
 
 
@@ -125,44 +160,5 @@ def uncut(x: Any, reason: str) -> Batches:
     return Batches(lambda: [x], reason)
 
 
-def count_samples(data: Any) -> int:
-    return next((len(part) for part in parts_with_rows(data)), 1) or 1
-
-
 def _dataset(dataset: Sequence[Any], batch_size: int = 0) -> Rows:
     return Rows(len(dataset), lambda numbers: [dataset[i] for i in numbers], batch_size)
-
-
-def _replay(source: Iterator[Any], kept: list[Any]) -> Iterator[Any]:
-    """What can be read only once is kept in memory."""
-    for number in range(MOST_BATCHES):
-        if number == len(kept):
-            kept.extend(itertools.islice(source, 1))
-        if number == len(kept):
-            return
-        yield kept[number]
-
-
-def _epoch(iterator: chainer.dataset.Iterator) -> Iterator[Any]:
-    """From a copy. Every pass shuffles alike, or held-out samples would be trained on."""
-    dataset = getattr(iterator, "dataset", None)
-    try:
-        own = copy.deepcopy(iterator, {id(dataset): dataset})
-    except (TypeError, RuntimeError, NotImplementedError) as error:
-        raise TypeError(
-            f"x is a {type(iterator).__name__} that cannot be copied ({error}), and "
-            "reading it would move it on; pass a dataset"
-        ) from None
-    noise = Noise([own], besides=[dataset])
-    with noise.seeded(2**31):
-        getattr(own, "reset", lambda: None)()
-    start = getattr(own, "epoch_detail", None) or 0
-    for count in itertools.count(1):
-        with noise.seeded(2**31 + count):
-            data = next(own, None)
-        if data is None:
-            return
-        yield data
-        under_way = 0 < (getattr(own, "epoch_detail", None) or 0) - start < 1
-        if getattr(own, "is_new_epoch", False) or (count >= MOST_BATCHES and not under_way):
-            return

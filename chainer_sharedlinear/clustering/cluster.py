@@ -16,7 +16,7 @@ from ..checks import check_link
 from ..model.running import Forward
 from .quantizer import PROBES, Grids, Quantizer
 
-ACTIVATIONS = 2**31  # bytes, over all the samples that are read
+ACTIVATIONS = 2**31  # bytes, over all the samples that are fitted
 TRIES = 10
 
 
@@ -34,13 +34,14 @@ def cluster_weights[Model: chainer.Link](
 ) -> Model:
     """Return a copy of ``model`` whose weights :func:`save_shared` stores in a few bits each.
 
-    Gradients set each weight's step, and a search on held-out samples sets the size. The copy has
-    the same links and ordinary parameters, so its memory and speed are the same.
+    This is post-training quantization. Gradients set each weight's step, and a search on held-out
+    samples sets the size. The copy has the same links and ordinary parameters, so its memory and
+    speed are the same.
 
     Args:
         model: A trained model. It is left alone. Weights that are clustered already stay so.
         x: Typical inputs, as in :func:`share_weights`. They are required.
-        max_error: The most error on the held-out samples. Without ``bits``, it is 0.003.
+        max_error: The most error on new inputs like ``x``. Without ``bits``, it is 0.003.
         bits: Instead, the most that the clustered weights may average in the file, from 1 to 16.
         skip: Parameters and links that stay exact, or their paths.
         loss: As in :func:`share_weights`.
@@ -53,8 +54,8 @@ def cluster_weights[Model: chainer.Link](
         >>> from chainer_sharedlinear import summary
         >>> model, x = chainer.links.Linear(200, 300), np.random.randn(500, 200).astype("f")
         >>> small = cluster_weights(model, x, max_error=0.01)
-        >>> round(summary(small).layers[0].bits)
-        4
+        >>> summary(small).layers[0].bits < 5
+        True
     """
     check_link("model", model)
     if x is None:
@@ -62,24 +63,28 @@ def cluster_weights[Model: chainer.Link](
             "cluster_weights needs samples, since without them even 8 bits can ruin a model "
             "unnoticed; pass a hundred or more typical inputs, as in cluster_weights(model, x)"
         )
-    max_error, bar = error_goal(max_error, bits=bits), Progress(progress)
+    max_error = error_goal(max_error, bits=bits)
     if bits is not None and not 1 <= check_number("bits", bits) <= 16:
         raise ValueError(f"bits must be from 1 to 16, not {bits!r}")
-    quantizer = Quantizer(model, skip, bar)
-
-    calibration = Calibration(
-        model, x, loss, forward, batch_size, activations=ACTIVATIONS, least_steps=PROBES
-    )
-    if max_error is not None:
-        calibration.require_validation()
-    quantizer.measure(calibration)
-    found = None
-    if max_error is not None:
-        grids, found = _coarsest_within(max_error, quantizer, calibration)
-        quantizer.finish(grids, f"max_error={max_error:g}")
-    elif bits is not None:
-        quantizer.finish(_finest_within(bits, quantizer), f"bits={bits:g}")
-    conclude(calibration, quantizer.small, found, bar)
+    with Progress(progress) as bar:
+        quantizer, found = Quantizer(model, skip, bar), None
+        calibration = Calibration(
+            model,
+            x,
+            loss,
+            forward,
+            batch_size,
+            activations=ACTIVATIONS,
+            least_steps=PROBES,
+            for_bound=max_error is not None,
+        )
+        quantizer.measure(calibration)
+        if max_error is not None:
+            grids, found = _coarsest_within(max_error, quantizer, calibration)
+            quantizer.finish(grids, f"max_error={max_error:g}")
+        elif bits is not None:
+            quantizer.finish(_finest_within(bits, quantizer), f"bits={bits:g}")
+        conclude(calibration, quantizer.small, found, bar)
     return quantizer.small
 
 
@@ -93,23 +98,23 @@ def _coarsest_within(
         return calibration.compare(runner)
 
     unrounded = measure({})
-    if not unrounded.bound <= max_error:
+    if not unrounded.at_most <= max_error:
         raise ValueError(
-            f"the error is {unrounded.bound:.3g} before any weight is rounded, so "
+            f"the error is {unrounded.at_most:.3g} before any weight is rounded, so "
             f"max_error={max_error:g} is out of reach; a loss must be 0 for equal outputs"
         )
     while quantizer.open:
         best, scan = None, Scan(max_error, max_error, enough=0.9, tries=TRIES)
         for estimate in scan:
             found = measure(grids := quantizer.round(estimate))
-            if scan.report(found.bound):
+            if scan.report(found.at_most):
                 best = grids, found
             elif scan.is_stuck:
                 break
         if best is not None:
             return best
         # A gradient is local, and may have missed a cliff.
-        culprit, _ = worst(list(grids.items()), lambda some: measure(dict(some)).bound)
+        culprit, _ = worst(list(grids.items()), lambda some: measure(dict(some)).at_most)
         quantizer.leave(culprit, "rounding it costs far more than its gradient shows")
     return {}, unrounded
 

@@ -12,6 +12,7 @@ import chainer
 import numpy
 
 from ..calibration.calibration import Calibration
+from ..calibration.coverage import RARE, Coverage
 from ..calibration.progress import Progress
 from ..model.copying import clone
 from ..model.gradients import NO_GRADIENT, NOT_FINITE, UNMEASURED, Gradients
@@ -94,15 +95,18 @@ class Quantizer:
         epochs = min(math.ceil(PROBES / calibration.steps), MOST_EPOCHS) if self.open else 0
         count = min(epochs * calibration.steps, MOST_PROBES)
         batches = itertools.chain.from_iterable(map(calibration.training, range(epochs)))
-        rng = numpy.random.default_rng(0)
-        for batch in self.bar.track(itertools.islice(batches, count), "measuring", "batch", count):
-            if not self._add(calibration.probe(batch, rng), rng):
+        rng, coverage = numpy.random.default_rng(0), Coverage()
+        for batch in self.bar.track(itertools.islice(batches, count), "measuring", count, 0.4):
+            coverage.add(batch, gradients := calibration.probe(batch, rng))
+            if not self._add(gradients, rng):
                 calibration.blame(batch)
         for it in self.open:
             if it.curvature is None or not it.curvature.rows.any():
                 self.leave(it, NO_GRADIENT)
+            elif all(coverage.is_rare(id(place.param)) for place in it.theirs):
+                self.leave(it, RARE)
             else:
-                it.rounder, it.curvature = Rounder(it.matrix, it.curvature, count), None
+                it.rounder, it.curvature = Rounder(it.matrix, it.curvature), None
 
     def _add(self, gradients: Gradients, rng: numpy.random.Generator) -> bool:
         """Returns whether they were finite."""
@@ -112,7 +116,8 @@ class Quantizer:
             if any(id(place.param) in gradients.unmeasured for place in it.theirs):
                 self.leave(it, UNMEASURED)
             elif g is not None:
-                it.curvature = it.curvature or Curvature(it.matrix.shape)
+                transposed = all(id(place.param) in gradients.transposed for place in it.theirs)
+                it.curvature = it.curvature or Curvature(it.matrix.shape, transposed)
                 with numpy.errstate(all="ignore"):
                     it.curvature.add(on_host(g)[0].reshape(it.matrix.shape), rng)
                 if not numpy.isfinite(it.curvature.rows.sum()):
@@ -123,7 +128,7 @@ class Quantizer:
     def round(self, error: float) -> Grids:
         """The grids that are estimated to add ``error`` in all, where they save bytes."""
         each = error / sum(it.matrix.size for it in self.open)
-        arrays = self.bar.track(self.open, "rounding", "array", len(self.open))
+        arrays = self.bar.track(self.open, "rounding", len(self.open), 0.35)
         grids = ((it, it.rounder.round(each)) for it in arrays if it.rounder)
         return {it: grid for it, grid in grids if grid and grid.nbytes < it.exact_bytes}
 
@@ -148,9 +153,9 @@ class Quantizer:
             if it.reason and it.grid:
                 attached_grids.attach(it.ours[0], it.grid)
             if it.grid:
-                self.bar.say(
-                    f"{it.path} takes {8 * it.grid.nbytes / it.grid.size:.1f} bits a weight"
-                )
+                bits, unseen = 8 * it.grid.nbytes / it.grid.size, it.rounder and it.rounder.unseen
+                rows = f", and no sample reached {unseen:.0%} of its rows" if unseen else ""
+                self.bar.say(f"{it.path} takes {bits:.1f} bits a weight{rows}")
         if not any(it.grid for it in self.arrays):
             largest = sorted(self.arrays, key=lambda it: -it.matrix.size)[:3]
             reasons = "; ".join(f"{it.path} stays exact: {it.reason}" for it in largest)

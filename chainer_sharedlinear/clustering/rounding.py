@@ -27,17 +27,20 @@ FEW_VALUES = 16
 class Curvature:
     """Sums over gradients ``g`` under random probes: ``diag(g g')``, and blocks of ``g' g``."""
 
-    def __init__(self, shape: tuple[int, int]) -> None:
-        height, width = shape
+    def __init__(self, shape: tuple[int, int], transposed: bool = False) -> None:
+        """Errors can be made up for only along the inputs, so those must be the columns."""
+        self.transposed, self.probes = transposed, 0
+        height, width = shape[::-1] if transposed else shape
         count = math.ceil(width / min(SPAN, SPAN_PER_ROW * height))
         self.spans = [slice(width * i // count, width * (i + 1) // count) for i in range(count)]
         self.rows = numpy.zeros(height)
         self.blocks: list[numpy.ndarray] = []
 
     def add(self, g: numpy.ndarray, rng: numpy.random.Generator) -> None:
-        g = g.astype(numpy.promote_types(g.dtype, "f"), copy=False)
+        g = (g.T if self.transposed else g).astype(numpy.promote_types(g.dtype, "f"), copy=False)
         squares = numpy.einsum("ij,ij->i", g, g)
         self.rows += squares
+        self.probes += bool(squares.any())
         if len(g) > DRAWN_ROWS:  # each with a chance that follows its size, which adds no bias
             chances = numpy.minimum(squares * (DRAWN_ROWS / (squares.sum() or 1)), 1)
             drawn = rng.random(len(g)) < chances
@@ -56,13 +59,16 @@ class _Span(NamedTuple):
 
 
 class Rounder:
-    """Consumes a ``curvature`` that is the sum over ``probes`` batches."""
+    """Consumes the ``curvature``."""
 
-    def __init__(self, W: numpy.ndarray, curvature: Curvature, probes: int) -> None:
+    def __init__(self, W: numpy.ndarray, curvature: Curvature) -> None:
+        self.transposed = curvature.transposed
+        W = W.T if self.transposed else W
         self.W, self.dtype = W, numpy.promote_types(W.dtype, "f")
         total = curvature.rows.sum()
-        floor = FLOOR + UNSEEN * numpy.mean(curvature.rows == 0)
-        rows = (curvature.rows / curvature.rows.mean() + floor) * total / W.size / probes
+        self.unseen = numpy.mean(curvature.rows == 0)
+        floor = FLOOR + UNSEEN * self.unseen
+        rows = (curvature.rows / curvature.rows.mean() + floor) * total / W.size / curvature.probes
         self.row_units, self.column_units = rows**-0.5, numpy.empty(W.shape[1])
         self.spans = []
         for span in curvature.spans:
@@ -90,6 +96,8 @@ class Rounder:
                 ):
                     return None
                 codes[part] = scaled.T
+        if self.transposed:
+            return Grid.of(codes.T, columns, rows, self.W.dtype)
         return Grid.of(codes, rows, columns, self.W.dtype)
 
 

@@ -53,11 +53,13 @@ def distill[Model: chainer.Link](
     check_link("small", small)
     check_link("model", model)
     _check_order(small, model)
-    epochs, bar = check_count("epochs", epochs), Progress(progress)
+    epochs = check_count("epochs", epochs)
     calibration = Calibration(model, x, loss, forward, batch_size, most=math.inf)
-    calibration.require_validation()
+    calibration.require_repeatable_samples()
+    if not calibration.can_validate:
+        raise ValueError(f"x must hold 2 or more {calibration.unit}, to fit on and to check on")
     student = calibration.runner(clone(small))
-    with chainer.using_config("train", False), student.on_device():
+    with Progress(progress) as bar, chainer.using_config("train", False), student.on_device():
         distiller = _Distiller(calibration, student)
         try:
             if distiller.start:
@@ -72,9 +74,9 @@ def distill[Model: chainer.Link](
                     "rate, so the result equals small; more samples or epochs may help"
                 )
         distiller.tuner.restart(distiller.best_values)
+        bar.say(f"{calibration.error_name}: from {distiller.start:.3g} to {distiller.best:.3g}")
     if distiller.skipped:
         warn(f"{distiller.skipped} steps were skipped, as not finite")
-    bar.say(f"{calibration.error_name}: from {distiller.start:.3g} to {distiller.best:.3g}")
     return student.original
 
 
@@ -106,7 +108,7 @@ class _Distiller:
     def run(self, epochs: int, bar: Progress) -> None:
         steps = epochs * self.calibration.steps
         rate = self._find_rate(steps)
-        batches = bar.track(self._batches(), "distilling", "batch", steps)
+        batches = bar.track(self._batches(), "distilling", steps, 0.99)
         for step in self._train(batches, steps, rate):
             if step % self.calibration.steps == 0:
                 self._keep_if_best()
@@ -163,7 +165,7 @@ class _Distiller:
         return loss
 
     def _validation_loss(self) -> float:
-        batches, teacher = self.calibration.validation(), self.calibration.reference
+        batches, teacher = self.calibration.validation(), self.calibration.expected
         with chainer.no_backprop_mode():
             losses = [self._loss(it, self.student(it), teacher(it)).item() for it in batches]
         return float(numpy.mean(losses))

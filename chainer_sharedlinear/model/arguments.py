@@ -49,6 +49,10 @@ def parts_with_rows(x: Any) -> list[Any]:
     return list(filter(_has_rows, parts))
 
 
+def count_samples(x: Any) -> int:
+    return next((len(part) for part in parts_with_rows(x)), 1) or 1
+
+
 def take_rows(x: Any, numbers: list[int]) -> Any:
     def rows(part: Any) -> Any:
         if not _has_rows(part):

@@ -1,19 +1,26 @@
 """One pass forward and back through a model, and what it shows about each parameter."""
 
+import collections
+import math
 from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 import chainer
 import numpy
+from chainer.functions.connection.deconvolution_2d import Deconvolution2DFunction
+from chainer.functions.connection.deconvolution_nd import DeconvolutionND
+from chainer.functions.math.matmul import MatMul
+from chainer.functions.util.forget import Forget
 
 from ..checks import Array
-from ..internals import Forget
 from .outputs import flatten, is_prediction, leaves
 from .recording import Call, Watcher
 from .running import Batch, Runner
 from .walk import own_params
 
 type Seeds = list[tuple[chainer.Variable, numpy.ndarray]]  # where to start, with what gradients
+
+DECONVOLUTIONS = (Deconvolution2DFunction, DeconvolutionND)
 
 NO_GRADIENT = "no gradient reaches it from the outputs, so the cost is unknown"
 UNMEASURED = (
@@ -28,6 +35,8 @@ class Gradients(NamedTuple):
     of_params: dict[int, Array]
     of_calls: list[tuple[Call, Array | None]]  # at the outputs of the links that were asked for
     unmeasured: set[int]  # the parameters that also feed an output which has no gradient
+    rows: dict[int, int]  # that the link which holds a parameter gave, in all its calls
+    transposed: set[int]  # the parameters whose first axis meets their inputs, in every use
 
 
 def backpropagate(
@@ -65,17 +74,27 @@ def backpropagate(
     unmeasured = {id(theirs) for ours, theirs in pairs if ours.node in hidden}
     if any(isinstance(node.creator_node, Forget) for node in hidden):
         unmeasured |= {id(param) for link in forgotten for param in own_params(link)}
-    return Gradients(of_params, of_calls, unmeasured)
+    rows: dict[int, int] = collections.Counter()
+    for call in calls:
+        count = sum(math.prod(y.shape[:-1]) for y in flatten(call.out) if is_prediction(y))
+        for param in own_params(call.link) if count else ():
+            rows[id(param)] += count
+    transposed = {id(theirs) for ours, theirs in pairs if tap.is_transposed.get(ours.node)}
+    return Gradients(of_params, of_calls, unmeasured, rows, transposed)
 
 
 class _Tap(chainer.FunctionHook):
-    """Keeps the gradients at some links' outputs, which ``backward`` would drop."""
+    """Keeps the gradients at some links' outputs, which ``backward`` would drop.
+
+    On the way, it notes each ``F.forget``, and how each parameter is used.
+    """
 
     name = "chainer_sharedlinear.tap"
 
     def __init__(self, watcher: Watcher, links: Container[chainer.Link]) -> None:
         self.calls, self.links, self._read = watcher.calls, links, 0
         self.gradients: dict[chainer.FunctionNode, Array | None] = {}
+        self.is_transposed: dict[Any, bool] = {}  # by the node of a parameter
         self.forgets: list[chainer.FunctionNode] = []
 
     def forward_postprocess(self, function: chainer.FunctionNode, arrays: Any) -> None:
@@ -87,6 +106,12 @@ class _Tap(chainer.FunctionHook):
         self.gradients.update({it.out.creator_node: None for it in new if it.link in self.links})
         if function in self.gradients:
             self.gradients[function] = grads[0]
+        is_product = isinstance(function, MatMul) and not function.transb
+        is_turned = is_product or isinstance(function, DECONVOLUTIONS)
+        for number, node in enumerate(function.inputs):
+            if node.creator_node is None:
+                so_far = self.is_transposed.get(node, True)
+                self.is_transposed[node] = so_far and is_turned and number == 1
 
 
 def _hidden_nodes(

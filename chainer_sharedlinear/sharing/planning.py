@@ -45,7 +45,7 @@ class Planner:
         """Returns a function from an acceptable error to the ``n`` for each free link."""
         found, obstacles = sensitivity.measure(calibration, self.free) if self.free else ({}, {})
         self.rule_out(obstacles)
-        links = bar.track(self.free, "trying", "layer", len(self.free))
+        links = bar.track(self.free, "trying", len(self.free), 0.4)
         options = [self._options(link, found.pop(link)) for link in links]
         # A cost is a sum over the batches, and an error is a mean.
         return lambda error: dict(

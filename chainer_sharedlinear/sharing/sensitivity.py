@@ -7,6 +7,7 @@ import chainer
 import numpy
 
 from ..calibration.calibration import Calibration
+from ..calibration.coverage import RARE, Coverage
 from ..conversion import as_rows
 from ..fitting.least_squares import most_rows
 from ..model.eligibility import Obstacles
@@ -51,8 +52,10 @@ def measure(
     probes = min(MOST_PROBES, affordable_rows(row * max(4, *(it.W.dtype.itemsize for it in links))))
     found, rng = {link: Sensitivity(link, probes) for link in links}, numpy.random.default_rng(0)
     obstacles: Obstacles = {}
+    coverage = Coverage()
     for batch in calibration.training():
         passes = [calibration.probe(batch, rng, found) for _ in range(VECTORS)]
+        coverage.add(batch, passes[0])
         for same_calls in zip(*(it.of_calls for it in passes)):
             (call, *_), gradients = zip(*same_calls)
             found[call.link].add(call, gradients)
@@ -63,4 +66,6 @@ def measure(
             obstacles.setdefault(link, NO_GRADIENT)
         elif not numpy.isfinite(g).all() and numpy.isfinite(sensitivity.inputs.rows).all():
             obstacles.setdefault(link, NOT_FINITE)
+        elif coverage.is_rare(id(link.W)):
+            obstacles.setdefault(link, RARE)
     return {link: it for link, it in found.items() if link not in obstacles}, obstacles

@@ -45,7 +45,7 @@ def share_weights[Model: chainer.Link](
     """Return a copy of ``model`` in which some ``L.Linear`` links are ``SharedLinear``.
 
     State the size, with ``n_shares`` or ``ratio``, or else the error. Each link is fitted to give
-    the outputs that it had in ``model``, in test mode. A tenth of ``x`` is held out for validation.
+    the outputs that it had in ``model``, in test mode. A part of ``x`` is held out for validation.
 
     Args:
         model: A trained model. It is left alone.
@@ -54,14 +54,15 @@ def share_weights[Model: chainer.Link](
         n_shares: Links, or their paths in ``model.namedlinks()``, each with its ``n``. With 1,
             a link stays an ``L.Linear``.
         ratio: Convert other links too, until at most ``1 / ratio`` of the parameters are left.
-        max_error: Find the smallest model with at most this error on the held-out samples.
+        max_error: Find the smallest model with at most this error on new inputs like ``x``.
             If no size is stated, it is 0.003.
         loss: The error: ``"squared"``, ``"softmax"`` for logits, or ``loss(ours, model's)``.
             By default ``"softmax"`` for an ``L.Classifier``, and ``"squared"`` otherwise.
         forward: ``forward(model, batch)`` runs the model and returns its outputs. From a dataset
             or a Chainer iterator, ``batch`` is a list of examples.
         batch_size: Samples in one call. By default 100, or fewer if they take much memory.
-        progress: Show a bar and a closing table. By default, on a terminal or in a notebook.
+        progress: Show a bar, and what became of each layer. By default, on a terminal or in a
+            notebook.
 
     Example:
         >>> import numpy as np
@@ -70,7 +71,6 @@ def share_weights[Model: chainer.Link](
         >>> share_weights(model, x, {model[2]: 4})[2].W.shape
         (5, 15)
     """
-    paths, bar = paths_of(model), Progress(progress)
     ns = _requested(model, {} if n_shares is None else n_shares)
     named = [link for link, n in ns.items() if n > 1]
     only_excludes = max_error is not None and not named
@@ -80,28 +80,24 @@ def share_weights[Model: chainer.Link](
         planner = Planner(model, 1 if ratio is None else ratio, ns)
         planner.rule_out(possible_reads(model, planner.free, besides=RUN))
 
-    calibration = Calibration(model, x, loss, forward, batch_size)
-    if max_error is not None:
-        calibration.require_validation()
-    converter = _Converter(calibration, bar)
-    converter.vet(named, planner)
-    for link, reason in possible_reads(model, named, besides=RUN).items():
-        warn(f"{paths[link]} is shared as asked, but {reason}")
+    with Progress(progress) as bar:
+        for_bound, found = max_error is not None, None
+        calibration = Calibration(model, x, loss, forward, batch_size, for_bound=for_bound)
+        converter = _Converter(calibration, bar)
+        converter.vet(named, planner)
+        if planner and max_error is not None:
+            small, found = converter.smallest_within(max_error, planner.measure(calibration, bar))
+        elif planner and sum(link.W.size for link in planner.free) > planner.room:
+            small = converter.convert(ns | planner.measure(calibration, bar)(0))
+        else:
+            small = converter.convert(ns)
 
-    found = None
-    if planner and max_error is not None:
-        small, found = converter.smallest_within(max_error, planner.measure(calibration, bar))
-    elif planner and sum(link.W.size for link in planner.free) > planner.room:
-        small = converter.convert(ns | planner.measure(calibration, bar)(0))
-    else:
-        small = converter.convert(ns)
-
-    for link, reason in planner.obstacles.items() if planner else ():
-        bar.say(f"{paths[link]} stays as it is: {reason}")
-    for link, path in paths_of(small).items():
-        if isinstance(link, SharedLinear):
-            bar.say(f"{path} shares each weight among {link.n_shares} inputs")
-    conclude(calibration, small, found, bar)
+        for link, reason in planner.obstacles.items() if planner else ():
+            bar.say(f"{paths_of(model)[link]} stays as it is: {reason}")
+        for link, path in paths_of(small).items():
+            if isinstance(link, SharedLinear):
+                bar.say(f"{path} shares each weight among {link.n_shares} inputs")
+        conclude(calibration, small, found, bar)
     return small
 
 
@@ -123,13 +119,15 @@ class _Converter:
         links = named + (planner.free if planner else [])
         found = stand_ins.find_obstacles(self.calibration.reference, links, self.batches)
         eligibility.refuse({link: found[link] for link in named if link in found}, self.model)
+        for link, reason in possible_reads(self.model, named, besides=RUN).items():
+            warn(f"{paths[link]} is shared as asked, but {reason}")
         if planner:
             planner.rule_out(found)
 
     def convert(self, ns: Shares) -> Any:
         ns = {link: ns[link] for link in self.called if ns.get(link, 1) > 1}
         converted = stages.convert(self.calibration, ns)
-        shared = dict(self.bar.track(converted, "converting", "layer", len(ns)))
+        shared = dict(self.bar.track(converted, "converting", len(ns), 0.6))
         small = clone(self.model, shared)
         # With other values in it, the model may take another path.
         runner, links = self.calibration.runner(small), list(shared.values())
@@ -150,8 +148,8 @@ class _Converter:
             elif len(bounds) < TRIES:
                 small = self.convert(ns)
                 found = self.calibration.compare(self.calibration.runner(small))
-                bounds[key] = found.bound
-                if scan.report(found.bound):
+                bounds[key] = found.at_most
+                if scan.report(found.at_most):
                     best = small, found
             else:
                 break

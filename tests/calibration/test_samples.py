@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from chainer import Sequential, datasets, iterators
 from helpers import correlated
-from reference import assert_close, randn, state
+from reference import assert_close, randn, squared_error, state
 from small_models import Halves, Model, gap, mlp
 
 from chainer_sharedlinear import SharedLinear, distill, share_weights, summary
@@ -200,7 +200,7 @@ def test_a_generator_of_batches_even_if_it_reuses_its_buffer(pack):
             yield pack(buffer)
 
     model, other, x, buffer = L.Linear(6, 3), L.Linear(6, 3), randn(200, 6), randn(20, 6)
-    expected = np.mean((other(x) - model(x)).array ** 2 / model(x).array.var(0))
+    expected = squared_error(other(x).array, model(x).array)
     once = batches()
     assert summary(other, model, once).error == pytest.approx(expected, 1e-4)
     with pytest.raises(ValueError, match="read only once"):
@@ -209,8 +209,9 @@ def test_a_generator_of_batches_even_if_it_reuses_its_buffer(pack):
 
 def test_an_endless_generator_is_read_only_so_far():
     model, count = L.Linear(6, 3), itertools.count()
-    share_weights(model, (randn(1000, 6) for _ in count), {model: 2})
-    assert next(count) == 9
+    with pytest.warns(UserWarning, match="did not end after 200 batches"):
+        share_weights(model, (randn(1000, 6) for _ in count), {model: 2})
+    assert next(count) == 201
 
 
 def test_a_list_of_host_sequences_goes_to_the_models_device(device):

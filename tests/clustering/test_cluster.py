@@ -144,7 +144,8 @@ def test_the_more_rows_are_unseen_the_finer_they_stay():
     def step_of_an_unseen_row(seen):
         curvature = rounding.Curvature((100, 4))
         curvature.add(np.ones((100, 4), "f") * (np.arange(100) < seen)[:, None], None)
-        return rounding.Rounder(randn(100, 4), curvature, seen).row_units[-1]
+        units = rounding.Rounder(randn(100, 4), curvature).row_units
+        return units[-1] * seen**0.5  # the more rows are seen, the larger their total
 
     assert step_of_an_unseen_row(1) < 0.6 * step_of_an_unseen_row(99)
 
@@ -194,7 +195,7 @@ def test_a_parameter_whose_gradient_misleads_is_found_by_measuring(log):
     model, codes = Model(run, link=L.Linear(100, 60)), randn(60, 60)
     with model.init_scope():
         model.codes = chainer.Parameter(codes.copy())
-    small = cluster_weights(model, randn(200, 100))
+    small = cluster_weights(model, randn(1000, 100))
     assert is_exact(small.codes, model.codes) and summary(small).layers[1].bits < 6
     assert "/codes stays exact: rounding it costs far more than its gradient shows" in log.messages
 
@@ -316,7 +317,7 @@ def test_ctrl_c_leaves_the_model_as_it_was(calls):
 def test_progress(capsys):
     cluster_weights(net(), randn(99, 64), progress=True)
     shown = capsys.readouterr().err
-    assert "100%" in shown and "on held-out samples" in shown
+    assert "100%" in shown and "held out" in shown and "at most" in shown
     cluster_weights(net(), randn(99, 64))
     assert capsys.readouterr() == ("", "")
 
@@ -342,7 +343,7 @@ X = randn(50, 64)
         ({"skip": [L.Linear(2, 2)]}, ValueError, "a Linear that is not in the model"),
         ({"skip": "/"}, ValueError, "nothing to cluster. /0/W stays exact: skip="),
         ({"x": X[:, :5]}, ValueError, "^the model does not run on x.*5 != 64"),
-        ({"x": X[:1]}, ValueError, "2 or more samples"),
+        ({"x": X[:19]}, ValueError, "gives 4; pass 20 or more samples"),
         ({"x": np.where(np.arange(50)[:, None] == 7, np.nan, X)}, ValueError, "sample 7 of x"),
         ({"forward": lambda m, x: F.argmax(m(x), 1)}, ValueError, "no float array"),
         ({"loss": lambda a, b: F.mean_squared_error(a, b) + 1}, ValueError, "1 before any weight"),
@@ -362,3 +363,13 @@ def test_any_codes_survive_their_stream(row, height):
     codes = np.tile(np.int32(row), (height, 1))
     grid = Grid.of(codes, np.ones(height, "f"), np.ones(len(row), "f"), np.dtype("f"))
     assert grid.decode().tolist() == codes.tolist()
+
+
+def test_a_deconvolution_is_rounded_as_well_as_the_equal_convolution():
+    W, x = randn(64, 64, 1, 1), correlated(600 * 4, 64).reshape(600, 2, 2, 64).transpose(0, 3, 1, 2)
+    links = (
+        L.Convolution2D(64, 64, 1, initialW=W),
+        L.Deconvolution2D(64, 64, 1, initialW=W.swapaxes(0, 1)),
+    )
+    conv, deconv = (gap(cluster_weights(it, x[:300], bits=4), it, x[300:]) for it in links)
+    assert deconv < 1.3 * conv

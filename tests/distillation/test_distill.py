@@ -102,7 +102,8 @@ def test_every_output_counts_whatever_its_unit(device):
 def test_the_squared_loss_by_its_definition():
     theirs = randn(50, 3) * np.float32([1, 1000, 0.01]) + 5
     ours = theirs + randn(50, 3) * np.float32([0.1, 30, 0.02])
-    expected = np.log1p(((ours - theirs) ** 2).mean(0) / theirs.var(0)).mean()
+    readings = (ours, theirs), [y - y.mean(1, keepdims=True) for y in (ours, theirs)]
+    expected = np.mean([np.log1p(((a - b) ** 2).mean(0) / b.var(0)) for a, b in readings])
     assert as_loss("squared", L.Linear(1)).for_training(ours, theirs).item() == pytest.approx(
         expected, 1e-4
     )

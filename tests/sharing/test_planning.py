@@ -138,7 +138,7 @@ def run_only(model, x):
         (lambda m: share_weights(m, X, ratio=2, max_error=1), TypeError, "max_error or ratio, not"),
         (lambda m: share_weights(m, X, {m[0]: 2}, max_error=1), TypeError, "or n_shares, not both"),
         (lambda m: share_weights(m, X, max_error=0), ValueError, "above 0, .* not 0"),
-        (lambda m: share_weights(m, X[:1]), ValueError, "2 or more samples"),
+        (lambda m: share_weights(m, X[:1]), ValueError, "20 or more samples"),
         (lambda m: share_weights(m, X, ratio=0.1), ValueError, "at least 1, .* not 0.1"),
         (lambda m: share_weights(m, X, ratio=np.nan), ValueError, "not nan"),
         (lambda m: share_weights(m, X, ratio="10"), TypeError, "a number, not '10'"),
@@ -174,7 +174,7 @@ def test_bad_requests(call, error, message):
 def test_the_closing_error_is_from_samples_that_were_not_fitted(capsys):
     model, x = L.Linear(400, 50), randn(100, 400)  # so few that the fit learns them by heart
     small = share_weights(model, x, {model: 2}, progress=True)
-    closing = float(re.search(r"held-out samples, .*variance: (.*)", capsys.readouterr().err)[1])
+    closing = float(re.search(r"held out: (\S*) on", capsys.readouterr().err)[1])
     fresh = summary(small, model, randn(2000, 400)).error
     assert summary(small, model, x).error < fresh / 2
     assert closing == pytest.approx(fresh, 0.3)
@@ -202,13 +202,14 @@ def test_the_plan_follows_the_loss(output, spared):
     assert [link.name for link in small.children() if type(link) is L.Linear] == [spared]
 
 
-def test_columns_on_different_scales_count_alike():
-    def ns(unit):
+def test_a_loud_column_drowns_no_quiet_one():
+    def quiet_error(unit):
         np.random.seed(0)
         model = Model(lambda m, x: F.concat([unit * m.a(x), m.b(x)]), a=mlp(), b=mlp())
-        return summary(share_weights(model, correlated(500, 24), ratio=4)).layers
+        x, new = np.split(correlated(1000, 24), 2)
+        return gap(share_weights(model, x, ratio=4).b, model.b, new)
 
-    assert ns(1) == ns(1024)
+    assert quiet_error(1024) < 2 * quiet_error(1)
 
 
 def test_a_layer_that_no_gradient_reaches_stays_dense(capsys):

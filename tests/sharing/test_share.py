@@ -12,7 +12,7 @@ from helpers import Static
 from reference import assert_close, columns, host, make_link, randn, state, step
 
 from chainer_sharedlinear import SharedLinear, share_weights, unshare_weights
-from chainer_sharedlinear.calibration.samples import as_samples
+from chainer_sharedlinear.calibration.samples import Demand, as_samples
 
 
 class Net(chainer.Chain):
@@ -65,7 +65,7 @@ def test_a_later_layer_aims_at_the_originals_outputs_from_the_converted_inputs(d
 def fitted_part(x):
     samples = as_samples(x)
     samples.batch_size = len(x)
-    return next(samples.split(len(x)).training()).data
+    return next(samples.split(Demand(len(x))).training()).data
 
 
 def test_a_converted_classifier_trains_and_loads_into_a_lazy_model(tmp_path):
