@@ -17,7 +17,7 @@ from . import file_peers, tasks
 
 BITS = (3.3, 2.15)
 QPS = (-32, -28, -24, -20)
-UNTUNED = "ResNet-50"  # no constant was chosen on it, and it is left out of the plot
+UNTUNED = "Whisper-tiny", "ResNet-50"  # no constant was chosen on them; the plot leaves them out
 
 
 class Point(NamedTuple):
@@ -33,7 +33,7 @@ def points(name: str) -> Iterator[Point]:
     model, dense = task.model, 4 * count_parameters(task.model)
     columns = "times smaller", tasks.TASKS[name].measure, "seconds", "peak memory, GB"
     print_header(f"{name}, {dense / 1e6:.0f} MB", "", *columns)
-    for bits in (None, *(() if name == UNTUNED else BITS)):
+    for bits in (None, *(() if name in UNTUNED else BITS)):
         start = time.perf_counter()
         small = cluster_weights(model, task.x, bits=bits, forward=task.forward, progress=False)
         effort = f"{time.perf_counter() - start:.0f}", f"{file_peers.peak_gigabytes():.1f}"
@@ -91,7 +91,7 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             results[name] = pool.submit(measure, name).result()
     if args.plot:
-        plot({name: it for name, it in results.items() if name != UNTUNED}, args.plot)
+        plot({name: it for name, it in results.items() if name not in UNTUNED}, args.plot)
 
 
 if __name__ == "__main__":

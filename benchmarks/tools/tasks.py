@@ -9,7 +9,7 @@ import chainer
 import chainer.functions as F
 import numpy as np
 
-from . import gpt2, minilm, resnet
+from . import gpt2, minilm, resnet, speech, whisper
 
 WORDNET = Path("/usr/share/wordnet")  # Debian's wordnet-base
 
@@ -82,10 +82,26 @@ def encoder(name: str) -> Task:
     return Task(model, x, minilm.without_padding, distance)
 
 
+def recogniser(name: str) -> Task:
+    model, text = whisper.pretrained(), [it for it in sentences() if len(it.split()) <= 10][:400]
+    x, test = np.split(np.stack([speech.spectrogram(it) for it in text]), [200])
+
+    def transcripts(run: Any, spoken: np.ndarray) -> np.ndarray:
+        return np.concatenate([whisper.transcribe(run, it) for it in np.split(spoken, 4)])
+
+    dense = whisper.texts(transcripts(model, test))
+
+    def words_changed(run: Callable[..., Any]) -> float:
+        return 100 * speech.share_of_words_changed(dense, whisper.texts(transcripts(run, test)))
+
+    return Task(model, (x, transcripts(model, x)), whisper.without_padding, words_changed)
+
+
 TASKS = {
     "distilgpt2": Source(language_model, "distilbert/distilgpt2", "perplexity up, %"),
     "ResNet-18": Source(classifier, "timm/resnet18.a1_in1k", "KL on other photos"),
     "MiniLM": Source(encoder, minilm.NAME, "1 - cosine"),
+    "Whisper-tiny": Source(recogniser, whisper.NAME, "words changed, %"),
     "ResNet-50": Source(classifier, "timm/resnet50.a1_in1k", "KL on other photos"),
 }
 
