@@ -1,5 +1,6 @@
 """Writes ONNX nodes, in whichever form the opset has for each."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -83,6 +84,12 @@ class Builder:
             assert step == 1
             return self.op("Slice", x, starts=[start], ends=[stop], axes=[axis])
         return self.op("Slice", x, *(self.constant([it]) for it in (start, stop, axis, step)))
+
+    def clip(self, x: str, low: float | None, high: float | None, dtype: Any) -> str:
+        low, high = -math.inf if low is None else low, math.inf if high is None else high
+        if self.opset < 11:
+            return self.op("Clip", x, min=float(low), max=float(high))
+        return self.op("Clip", x, self.constant(low, dtype), self.constant(high, dtype))
 
     def pad(
         self,

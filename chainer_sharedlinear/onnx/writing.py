@@ -50,7 +50,7 @@ def _empty_tensor(name: str, array: numpy.ndarray) -> onnx.TensorProto:
 
 
 def _little_endian(array: numpy.ndarray) -> numpy.ndarray:
-    return array.astype(array.dtype.newbyteorder("<"), copy=False)
+    return array.astype(array.dtype.newbyteorder("<"), "C", copy=False)
 
 
 def _field(message: type, name: str, size: int) -> bytes:

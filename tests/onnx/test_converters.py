@@ -7,8 +7,10 @@ import chainer
 import chainer.functions as F
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 from onnx_helpers import model_of, run, run_all
 from reference import assert_close, randn
+from scipy import special
 
 from chainer_sharedlinear.model.outputs import leaves
 from chainer_sharedlinear.onnx import export
@@ -77,7 +79,6 @@ def check(call, opset):
 @pytest.mark.parametrize("opset", [7, 9, 10, 11, 13, 17, 18])
 @pytest.mark.parametrize(
     "since, call",
-    # Chainer's own resize_images needs np.float, which NumPy has dropped.
     list(lines()),
     ids=lambda it: str(it)[:40],
 )
@@ -134,3 +135,61 @@ def test_dropout_in_a_training_graph(opset):
         )
     y = run(proto, np.ones((50, 50), "f"))
     assert set(y.ravel().tolist()) == ({0, 4} if opset > 11 else {1})  # older runtimes never drop
+
+
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 3e-5), ("float64", 1e-11)])
+@pytest.mark.parametrize(
+    "name, values",
+    [
+        ("log1p", [-1, -0.999, -0.5, -1e-20, 0, 1e-8, 1e-4, 0.7, 1e30, np.inf]),
+        ("expm1", [-np.inf, -30, -1e-8, 0, 1e-20, 1e-3, 1, 80, np.inf]),
+        ("erfc", [-np.inf, -3, -1e-3, 0, 0.5, 2, 4, 9, 1e9, np.inf]),
+        ("ndtr", [-np.inf, -12, -6, -1, 0, 3, 40, np.inf]),
+    ],
+)
+def test_tails_keep_their_digits(name, values, dtype, tolerance):
+    x = np.array([values], dtype)
+    proto = export(model_of(getattr(F, name)), np.full_like(x, 0.5) + np.eye(*x.shape, dtype=dtype))
+    np.testing.assert_allclose(run(proto, x), getattr(special, name)(x.astype("d")), tolerance)
+
+
+@pytest.mark.parametrize("opset", [7, 21])
+@pytest.mark.parametrize("function", [F.softmax_cross_entropy, F.select_item])
+def test_a_masked_logit_of_another_class_does_no_harm(function, opset):
+    x, t = randn(4, 5), np.arange(4, dtype="i")
+    proto = export(model_of(function), (x, t), opset_version=opset)
+    x[:, 4] = -np.inf
+    assert_close(run(proto, x, t), function(x, t))
+
+
+def test_a_float16_cross_entropy_is_summed_in_float32():
+    """onnxruntime would widen by itself, so the reference evaluator runs this."""
+    x, t = randn(1, 21, 160, 160, dtype="e"), np.random.randint(21, size=(1, 160, 160), dtype="i")
+    proto = export(model_of(F.softmax_cross_entropy), (x, t), input_shapes=[x.shape, t.shape])
+    (y,) = ReferenceEvaluator(proto).run(None, {"Input_0": x, "Input_1": t})
+    assert_close(y, F.softmax_cross_entropy(x.astype("d"), t), "float16")
+
+
+def test_nearest_resizing_picks_chainers_pixels_at_any_size():
+    model = model_of(lambda x: F.resize_images(x, (28, 3 * x.shape[3]), mode="nearest"))
+    proto = export(model, randn(1, 1, 32, 32), input_shapes=("n", 1, "h", "w"))
+    for size in range(1, 120):
+        x = randn(1, 1, size, size)
+        np.testing.assert_array_equal(run(proto, x), model(x).array)
+
+
+@pytest.mark.parametrize("bins", [2, 7, 13])
+def test_regions_have_chainers_corners_and_bins(bins):
+    model, x = (
+        model_of(lambda x, rois: F.roi_pooling_2d(x, rois, bins, 3, 1 / 16)),
+        randn(2, 2, 60, 60),
+    )
+    rois = 8 * np.random.randint(-5, 130, (300, 5)).astype("f")
+    rois[:, 0] = np.arange(300) % 2
+    proto = export(model, (x, rois[:3]), input_shapes=[x.shape, ("regions", 5)])
+    np.testing.assert_array_equal(run(proto, x, rois), model(x, rois).array)
+
+
+def test_a_strided_constant():
+    table, x = randn(100, 2), randn(3, 100)
+    assert_close(run(export(model_of(lambda x: x - table[:, 0]), x), x), x - table[:, 0])

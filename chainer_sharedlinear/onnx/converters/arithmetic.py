@@ -55,30 +55,14 @@ CONVERTERS.update(
     Fix=lambda g, f, x: g.op("Mul", g.op("Sign", x), g.op("Floor", g.op("Abs", x))),
     Log2=lambda g, f, x: g.with_number("Div", g.op("Log", x), math.log(2)),
     Log10=lambda g, f, x: g.with_number("Div", g.op("Log", x), math.log(10)),
-    Log1p=lambda g, f, x: g.op("Log", g.with_number("Add", x, 1)),
-    Expm1=lambda g, f, x: g.with_number("Sub", g.op("Exp", x), 1),
-    Erfc=lambda g, f, x: g.with_number("Add", g.op("Neg", g.op("Erf", x)), 1),
     ELU=lambda g, f, x: g.op("Elu", x, alpha=float(f.alpha)),
     LeakyReLU=lambda g, f, x: g.op("LeakyRelu", x, alpha=float(f.slope)),
     HardSigmoid=lambda g, f, x: g.op("HardSigmoid", x, alpha=0.2, beta=0.5),
-    ClippedReLU=lambda g, f, x: _clip(g, x, 0, f.cap),
-    Clip=lambda g, f, x: _clip(g, x, f.x_min, f.x_max),
+    ClippedReLU=lambda g, f, x: g.clip(x, 0, f.cap, x.dtype),
+    Clip=lambda g, f, x: g.clip(x, f.x_min, f.x_max, x.dtype),
     CReLU=lambda g, f, x: g.op("Relu", g.op("Concat", x, g.op("Neg", x), axis=f.axis % x.ndim)),
     PReLUFunction=lambda g, f, x, W: g.op("PRelu", x, g.along(W, W.ndim, 1, x.ndim)),
 )
-
-
-def _clip(g: Context, x: Value, low: float | None, high: float | None) -> str:
-    low, high = -math.inf if low is None else low, math.inf if high is None else high
-    if g.opset < 11:
-        return g.op("Clip", x, min=float(low), max=float(high))
-    return g.op("Clip", x, g.constant(low, x.dtype), g.constant(high, x.dtype))
-
-
-@converts("Ndtr")
-def _ndtr(g: Context, f: Any, x: Value) -> str:
-    erf = g.op("Erf", g.with_number("Div", x, 2**0.5))
-    return g.with_number("Mul", g.with_number("Add", erf, 1), 0.5)
 
 
 @converts("Softplus")

@@ -61,10 +61,16 @@ class Context(SizedBuilder):
         narrow = self.cast(indices, numpy.int32), self.constant(values, numpy.int32)
         return self.cast(self.op("Equal", *narrow), dtype)
 
-    def one_hot(self, labels: Value, count: int, dtype: Any) -> str:
-        """Along a new second axis. A negative label counts from the end, as in NumPy."""
-        column, classes = self.unsqueeze(labels, 1), numpy.arange(count)
-        classes = classes.reshape(-1, *[1] * (labels.ndim - 1))
-        return self.op(
+    def picked(self, x: str, like: Value, labels: str, dtype: Any) -> str:
+        """From the second axis of ``x``, whose shape is ``like``'s. A label may be negative."""
+        column, count = self.unsqueeze(labels, 1), like.shape[1]
+        if self.has("GatherElements"):
+            return self.squeeze(self.op("GatherElements", x, column, axis=1), 1)
+        classes = numpy.arange(count).reshape(-1, *[1] * (like.ndim - 2))
+        hits = self.op(
             "Add", *(self.equals(column, it, dtype) for it in (classes, classes - count))
+        )
+        largest = float(numpy.finfo(dtype).max)  # since zero times infinity is NaN
+        return self.reduce(
+            "ReduceSum", self.op("Mul", self.clip(x, -largest, largest, dtype), hits), [1]
         )

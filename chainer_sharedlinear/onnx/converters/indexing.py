@@ -80,10 +80,7 @@ def _permutate(g: Context, f: Any, x: Value) -> str:
 
 @converts("SelectItem")
 def _select_item(g: Context, f: Any, x: Value, t: Value) -> str:
-    if g.has("GatherElements"):
-        return g.squeeze(g.op("GatherElements", x, g.unsqueeze(t, 1), axis=1), 1)
-    hits = g.one_hot(t, x.shape[1], x.dtype)
-    return g.reduce("ReduceSum", g.op("Mul", x, hits), [1])
+    return g.picked(x, x, t, x.dtype)
 
 
 @converts("EmbedIDFunction")

@@ -20,12 +20,12 @@ def _index_of(kind: str, g: Context, f: Any, x: Value) -> str:
     return g.cast(g.op(kind, values, axis=axis, keepdims=0), numpy.int32)
 
 
-def softmax(kind: str, g: Context, x: Value, axis: int) -> str:
+def softmax(kind: str, g: Context, x: str, ndim: int, axis: int) -> str:
     """Before opset 13, the operator takes all the axes from the given one on."""
-    axis, last = axis % x.ndim, x.ndim - 1
+    axis, last = axis % ndim, ndim - 1
     if g.opset >= 13:
         return g.op(kind, x, axis=axis)
-    order = [{axis: last, last: axis}.get(it, it) for it in range(x.ndim)]
+    order = [{axis: last, last: axis}.get(it, it) for it in range(ndim)]
     return g.transpose(g.op(kind, g.transpose(x, order), axis=last), order)
 
 
@@ -34,8 +34,8 @@ for _kind in ("Sum", "Mean", "Max", "Min", "Prod", "LogSumExp"):
 CONVERTERS.update(
     ArgMax=functools.partial(_index_of, "ArgMax"),
     ArgMin=functools.partial(_index_of, "ArgMin"),
-    Softmax=lambda g, f, x: softmax("Softmax", g, x, f.axis),
-    LogSoftmax=lambda g, f, x: softmax("LogSoftmax", g, x, f.axis),
+    Softmax=lambda g, f, x: softmax("Softmax", g, x, x.ndim, f.axis),
+    LogSoftmax=lambda g, f, x: softmax("LogSoftmax", g, x, x.ndim, f.axis),
     BatchL2NormSquared=lambda g, f, x: g.reduce("ReduceSumSquare", x, range(1, x.ndim)),
     EinSum=lambda g, f, *xs: _einsum(g, f"{f.in_subs}->{f.out_sub}".replace("@", "..."), *xs),
 )
@@ -96,16 +96,16 @@ def _einsum(g: Context, equation: str, *operands: str) -> str:
 def _cross_entropy(g: Context, f: Any, x: Value, t: Value) -> str:
     if t.dtype.kind == "f":
         raise Unsupported("its targets are distributions, not labels")
-    log_p = softmax("LogSoftmax", g, x, 1)
+    dtype = numpy.promote_types(x.dtype, numpy.float32)  # a float16 sum would overflow
+    log_p = softmax("LogSoftmax", g, g.cast(x, dtype, x.dtype), x.ndim, 1)
     if f.class_weight is not None:
-        log_p = g.op("Mul", log_p, g.along(g.array(f.class_weight, x.dtype), 1, 1, x.ndim))
-    hits = g.one_hot(t, x.shape[1], x.dtype)
-    one = g.constant(1, x.dtype)
-    kept = g.op("Sub", one, g.equals(t, f.ignore_label, x.dtype))
-    losses = g.op("Mul", g.reduce("ReduceSum", g.op("Mul", g.op("Neg", log_p), hits), [1]), kept)
-    if f.reduce == "no":
-        return losses
-    if not f.normalize:
-        return g.reduce("ReduceMean", g.reduce("ReduceSum", losses, range(1, t.ndim)), [0])
-    total, count = (g.reduce("ReduceSum", it, range(t.ndim)) for it in (losses, kept))
-    return g.op("Div", total, g.op("Max", count, one))
+        log_p = g.op("Mul", log_p, g.along(g.array(f.class_weight, dtype), 1, 1, x.ndim))
+    counts = g.op("Sub", g.constant(1, numpy.int32), g.equals(t, f.ignore_label, numpy.int32))
+    labels, kept = g.op("Mul", g.cast(t, numpy.int32), counts), g.cast(counts, dtype)
+    loss = g.op("Mul", g.op("Neg", g.picked(log_p, x, labels, dtype)), kept)
+    if f.reduce == "mean" and f.normalize:
+        total, count = (g.reduce("ReduceSum", it, range(t.ndim)) for it in (loss, kept))
+        loss = g.op("Div", total, g.op("Max", count, g.constant(1, dtype)))
+    elif f.reduce == "mean":
+        loss = g.reduce("ReduceMean", g.reduce("ReduceSum", loss, range(1, t.ndim)), [0])
+    return g.cast(loss, x.dtype, dtype)

@@ -7,34 +7,32 @@ import numpy
 from ..sizes import Value
 from .context import Context, converts
 
-NEAREST = {
-    "mode": "nearest",
-    "coordinate_transformation_mode": "asymmetric",
-    "nearest_mode": "floor",
-}
-
 
 @converts("ResizeImages")
 def _resize(g: Context, f: Any, x: Value) -> str:
-    """``Resize`` has Chainer's corners from opset 11, and may pick another nearest pixel."""
-    y, is_nearest = g.result, f.mode == "nearest"
-    is_fixed = not any(it.varies(axis) for it in (x, y) for axis in (2, 3))
-    if g.opset < 11 or (is_nearest and is_fixed):
+    """``Resize`` has Chainer's corners from opset 11."""
+    if f.mode == "nearest":
+        return _nearest(g, _nearest(g, x, x, 2), x, 3)
+    if g.opset < 11:
         return _interpolated(g, f, _interpolated(g, f, x, x, 2), x, 3)
     corners = "align_corners" if f.align_corners else "half_pixel"
-    options = (
-        NEAREST if is_nearest else {"mode": "linear", "coordinate_transformation_mode": corners}
-    )
     unused = g.constant([], numpy.float32) if g.opset < 13 else ""
-    return g.op("Resize", x, unused, unused, g.shape(y.sizes), **options)
+    options = {"mode": "linear", "coordinate_transformation_mode": corners}
+    return g.op("Resize", x, unused, unused, g.shape(g.result.sizes), **options)
+
+
+def _nearest(g: Context, values: str, x: Value, axis: int) -> str:
+    """By Chainer's own arithmetic in float64. ``Resize`` would pick other pixels."""
+    if not (x.varies(axis) or g.result.varies(axis)):
+        old, new = x.shape[axis], g.result.shape[axis]
+        return g.take(values, (numpy.arange(new) * (old / new)).astype(int), axis)
+    step = g.op("Div", *(g.cast(g.shape([it.sizes[axis]]), "d") for it in (x, g.result)))
+    places = g.op("Mul", g.cast(g.arange(g.result.sizes[axis]), "d"), step)
+    return g.op("Gather", values, g.cast(places, numpy.int64), axis=axis)
 
 
 def _interpolated(g: Context, f: Any, values: str, x: Value, axis: int) -> str:
     old, new = x.shape[axis], g.result.shape[axis]
-    if f.mode == "nearest":
-        return g.take(
-            values, numpy.minimum(numpy.arange(new) * (old / new), old - 1).astype(int), axis
-        )
     centres = ((numpy.arange(new) + 0.5) * (old / new) - 0.5).clip(0)
     share, low = numpy.modf(numpy.linspace(0, old - 1, new) if f.align_corners else centres)
     terms = (

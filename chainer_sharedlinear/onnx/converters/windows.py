@@ -10,7 +10,12 @@ from ...model.ties import view_key
 from ..builder import Unsupported
 from ..sizes import Value
 from .context import Context, converts
-from .resizing import NEAREST
+
+NEAREST = {
+    "mode": "nearest",
+    "coordinate_transformation_mode": "asymmetric",
+    "nearest_mode": "floor",
+}
 
 
 class _Window(NamedTuple):
@@ -168,9 +173,3 @@ def _spread_planes(g: Context, window: _Window, x: Value, planes: str, kernel: A
     y = _spread(g, window, x, (planes, g.constant(kernel, x.dtype)))
     sizes = g.slice(g.op("Shape", x), 0, 0, 2), g.slice(g.op("Shape", y), 0, 2)
     return g.op("Reshape", y, g.op("Concat", *sizes, axis=0))
-
-
-@converts("ROIPooling2D")
-def _roi_pooling(g: Context, f: Any, x: Value, rois: Value) -> str:
-    scale = float(f.spatial_scale)
-    return g.op("MaxRoiPool", x, rois, pooled_shape=[f.outh, f.outw], spatial_scale=scale)
