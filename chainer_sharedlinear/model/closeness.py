@@ -1,6 +1,7 @@
 """Whether two runs of a model agree, up to rounding."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy
 
@@ -28,25 +29,33 @@ def differences(
     theirs: numpy.ndarray,
     tolerance: Tolerance = SAME_CODE,
     float_bytes: int = 8,
-    scales: numpy.ndarray | None = None,
+    scales: numpy.ndarray | float = 0,
 ) -> numpy.ndarray:
     """Where two outputs of one shape differ by more than rounding, with a column for each channel.
 
     ``float_bytes`` is for a model that computes in less than it returns. ``scales`` are the
-    columns' usual sizes, if more runs than this one have shown them.
+    columns' usual sizes in other runs, which count where they are larger than in this one.
     """
     if theirs.dtype.kind != "f":
         return as_columns(ours != theirs) > 0
     float_bytes = min(float_bytes, theirs.itemsize)
     ours, theirs = as_columns(ours), as_columns(theirs)
-    scales = usual_sizes(theirs) if scales is None else scales
-    # A sigmoid's or a softmax's least values are only as exact as 1 is.
-    largest = abs(theirs).max(initial=0, where=numpy.isfinite(theirs))
-    rounding = ROUNDINGS * numpy.finfo(f"f{float_bytes}").eps * min(1, largest)
-    with numpy.errstate(all="ignore"):
-        close = abs(ours - theirs) <= tolerance[float_bytes] * (abs(theirs) + scales) + rounding
-    same = (ours == theirs) | (numpy.isnan(ours) & numpy.isnan(theirs))
-    return ~numpy.where(numpy.isfinite(theirs), close, same)
+    share, same = (
+        tolerance[float_bytes],
+        (ours == theirs) | (numpy.isnan(ours) & numpy.isnan(theirs)),
+    )
+
+    def beyond(allowed: Any) -> numpy.ndarray:
+        with numpy.errstate(all="ignore"):
+            close = abs(ours - theirs) <= share * abs(theirs) + allowed
+        return ~(same | (close & numpy.isfinite(theirs)))
+
+    wrong = beyond(share * scales)
+    if not wrong.any():  # the rest takes a sort
+        return wrong
+    largest = abs(theirs).max(initial=0, where=_real(theirs))
+    rounding = ROUNDINGS * numpy.finfo(f"f{float_bytes}").eps * largest
+    return beyond(share * numpy.maximum(scales, usual_sizes(theirs)) + rounding)
 
 
 def usual_sizes(columns: numpy.ndarray) -> numpy.ndarray:
@@ -56,10 +65,13 @@ def usual_sizes(columns: numpy.ndarray) -> numpy.ndarray:
     """
     if not len(columns):
         return numpy.zeros(columns.shape[1])
-    # A few rows may not show a column's gap, but the output as a whole does.
-    real = unmasked(columns) & unmasked(columns.reshape(-1, 1)).reshape(columns.shape)
-    sizes = numpy.sort(numpy.where(real, abs(columns), 0), axis=0)
+    sizes = numpy.sort(numpy.where(_real(columns), abs(columns), 0), axis=0)
     quartile = len(sizes) - 1 - (numpy.count_nonzero(sizes, axis=0) - 1).clip(0) // 4
     scales = sizes[quartile, numpy.arange(sizes.shape[1])]
     usual = numpy.median(scales[scales > 0]) if scales.any() else 0
     return numpy.where((columns == 0).any(0), scales.clip(usual), scales)
+
+
+def _real(columns: numpy.ndarray) -> numpy.ndarray:
+    """A few rows may not show a column's gap, but the output as a whole does."""
+    return unmasked(columns) & unmasked(columns.reshape(-1, 1)).reshape(columns.shape)

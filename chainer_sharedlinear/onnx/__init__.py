@@ -10,7 +10,7 @@ from ..checks import check_count, check_link
 from ..files.atomic import File, replacing
 
 type Names = str | Sequence[str] | Mapping[Any, str] | None
-OLDEST_OPSET = 7
+OLDEST_OPSET, DEFAULT_OPSET = 7, 21
 
 
 def export(
@@ -21,7 +21,7 @@ def export(
     input_names: Names = None,
     output_names: Names = None,
     input_shapes: Any = None,
-    opset_version: int | None = 17,
+    opset_version: int | None = DEFAULT_OPSET,
     export_params: bool = True,
     graph_name: str = "Graph",
     train: bool = False,
@@ -42,7 +42,8 @@ def export(
         input_names: A name for each input: a string, a list, or a dict by the keys of ``x``.
         output_names: The same for the outputs.
         input_shapes: A shape for each input, in which a string stands for any size.
-        opset_version: 7 or later. Clustered weights stay small from 11.
+        opset_version: From 7 to the newest that onnxruntime knows. From 21, clustered weights
+            take half a byte each.
         export_params: With ``False``, the parameters are further inputs.
         graph_name: The graph's name.
         train: Trace in training mode. Such a graph cannot be checked.
@@ -52,18 +53,18 @@ def export(
         external_opset_imports: The version of each operator domain that those use.
     """
     try:
-        import onnx
+        import onnx  # noqa: F401
         import onnxruntime  # noqa: F401
     except ImportError as error:
         raise ImportError(f"export needs {error.name}: pip install onnx onnxruntime") from error
-    from . import axes, writing
+    from . import axes, runtime, writing
     from .example import Example
     from .translation import Translator
 
     check_link("model", model)
-    opset = check_count("opset_version", 17 if opset_version is None else opset_version)
-    if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
-        newest = onnx.defs.onnx_opset_version()
+    opset = check_count("opset_version", DEFAULT_OPSET if opset_version is None else opset_version)
+    if not OLDEST_OPSET <= opset <= runtime.newest_opset():
+        newest = runtime.newest_opset()
         raise ValueError(f"opset_version must be from {OLDEST_OPSET} to {newest}, not {opset}")
     example = Example(model, x, input_names, output_names, train)
     translator = Translator(
@@ -81,5 +82,7 @@ def export(
     if save_text and isinstance(filename, (str, os.PathLike)):
         with replacing(f"{os.fspath(filename)}.txt") as file:
             file.write(str(proto).encode())
-    traced = translator.traced
-    return (proto, traced.inputs, traced.outputs) if return_named_inout else proto
+    if not return_named_inout:
+        return proto
+    traced, names = translator.trace(example.arrays), (y.name for y in proto.graph.output)
+    return proto, traced.inputs, dict(zip(names, traced.outputs.values()))

@@ -12,7 +12,7 @@ from ..model.arguments import TENSORS, predictor, with_dicts
 from ..model.outputs import leaves, on_host
 from ..model.running import Batch, Runner
 
-type Inputs = list[numpy.ndarray]
+type Arrays = list[numpy.ndarray]
 type Shape = tuple[int | str | None, ...]  # a name or None stands for any size
 
 
@@ -42,7 +42,7 @@ class Example:
         )
         self._output_names = with_dicts(output_names)
 
-    def variables(self, inputs: Inputs) -> list[chainer.Variable]:
+    def variables(self, inputs: Arrays) -> list[chainer.Variable]:
         """Copies, on the example's devices."""
         return [chainer.Variable(it.send(a.copy())) for it, a in zip(self.devices, inputs)]
 
@@ -50,7 +50,7 @@ class Example:
         return self.model(*x) if self.keys is None else self.model(**dict(zip(self.keys, x)))
 
     @contextlib.contextmanager
-    def trial(self, inputs: Inputs, backprop: bool = False) -> Iterator[None]:
+    def trial(self, inputs: Arrays, backprop: bool = False) -> Iterator[None]:
         """For calls of the model on ``inputs``. Recomputing changes no statistics."""
         with (
             self.runner.prepared(Batch(None), backprop),
@@ -64,7 +64,7 @@ class Example:
             message = f"the model fails on inputs of shapes {shapes} ({cause})"
             raise ModelFails(message) from attempt.error
 
-    def outputs(self, inputs: Inputs, calls: int = 1) -> list[numpy.ndarray]:
+    def outputs(self, inputs: Arrays, calls: int = 1) -> list[numpy.ndarray]:
         """Those of the last of several calls in a row."""
         with self.trial(inputs):
             outputs = [self.call(self.variables(inputs)) for _ in range(calls)][-1]

@@ -8,7 +8,7 @@ import chainer
 import numpy
 
 from ..model.outputs import on_host
-from .example import Example, ModelFails
+from .example import Arrays, Example, ModelFails
 
 EQUALITIES = {"eq": numpy.equal, "ne": numpy.not_equal}
 ORDERINGS = {
@@ -21,12 +21,12 @@ TESTS = {numpy.isnan: numpy.nan, numpy.isfinite: numpy.nan, numpy.isinf: numpy.i
 MOST_VALUES = 8  # that are noted from one comparison
 
 
-def compared_with(example: Example) -> list[list[float]]:
+def compared_with(example: Example, inputs: Arrays) -> list[list[float]]:
     """For each input. A threshold gives a number on either side of it too."""
-    found: list[list[float]] = [[] for _ in example.arrays]
-    x = example.variables(example.arrays)
+    found: list[list[float]] = [[] for _ in inputs]
+    x = example.variables(inputs)
     tolerant = contextlib.suppress(ModelFails)  # it may insist on a plain array
-    with tolerant, example.trial(example.arrays):
+    with tolerant, example.trial(inputs):
         spies = [it.array.view(type=_spy(type(it.array), notes)) for it, notes in zip(x, found)]
         example.call(list(map(chainer.Variable, spies)))
     return found

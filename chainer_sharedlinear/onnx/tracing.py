@@ -7,7 +7,7 @@ import chainer
 from chainer.variable import VariableNode
 
 from ..model.outputs import leaves
-from .example import Example, Inputs
+from .example import Arrays, Example
 
 
 class Step(NamedTuple):
@@ -37,7 +37,7 @@ class Trace(NamedTuple):
         return ours == theirs
 
 
-def trace(example: Example, inputs: Inputs) -> Trace:
+def trace(example: Example, inputs: Arrays) -> Trace:
     x = example.variables(inputs)
     with _Recorder() as recorder, chainer.force_backprop_mode():
         with example.trial(inputs, backprop=True):

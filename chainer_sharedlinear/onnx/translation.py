@@ -9,7 +9,7 @@ from onnx import helper
 from ..model.outputs import on_host
 from .builder import Unsupported
 from .converters import CONVERTERS, Context, external
-from .example import Example, Inputs, Shape
+from .example import Arrays, Example, Shape
 from .graph import Graph
 from .parameters import Parameters
 from .sizes import Value
@@ -28,17 +28,13 @@ class Translator:
         self.example, self.opset, self.domains = example, opset, domains
         self.parameters = Parameters(example.model, opset, export_params)
         self.converters = {**CONVERTERS, **external.adapted(converters, example.model)}
-        self.traced = self.trace(example.arrays)
 
-    def trace(self, inputs: Inputs) -> Trace:
+    def trace(self, inputs: Arrays) -> Trace:
         return trace(self.example, inputs)
 
-    def graph(
-        self, shapes: Sequence[Shape], other: Trace | None = None, traced: Trace | None = None
-    ) -> Graph:
+    def graph(self, shapes: Sequence[Shape], traced: Trace, other: Trace) -> Graph:
         """The sizes that are different in the ``other`` trace follow the inputs' sizes."""
-        traced = traced or self.traced
-        other = other if other and traced.is_like(other) else traced
+        other = other if traced.is_like(other) else traced
         g, values = Context(self.opset, self.parameters), {}
         for (name, x), twin in zip(traced.inputs.items(), other.inputs.values()):
             values[x.node] = g.inputs[id(x.array)] = Value.of(name, x, twin)

@@ -6,30 +6,37 @@ A trace bakes in whatever the model computed outside its variables, such as a ma
 
 import contextlib
 import copy
-import tempfile
-from collections.abc import Callable, Iterable
-from pathlib import Path
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy
 import onnx
-import onnxruntime
-from onnx.reference import ReferenceEvaluator
-from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
-from ..model.closeness import OTHER_CODE, agree, differences, usual_sizes
+from ..checks import Attempt
+from ..model.closeness import OTHER_CODE, ROUNDINGS, agree, differences, usual_sizes
+from ..model.masks import unmasked
 from ..model.outputs import as_columns, on_host
-from . import writing
-from .example import Example, Inputs, ModelFails
+from .example import Arrays, Example, ModelFails
 from .graph import Graph, blamed
+from .runtime import Session
+from .trials import Trial
 
-type Case = tuple[Inputs, list[numpy.ndarray]]
-JUMPY_TOLERANCE = 2e-2  # of the root mean square, where rounding can pick another maximum
+JUMPY = 2e-2  # of the outputs' spread, where rounding can pick another maximum
+NUDGE = 8  # roundings by which inputs are moved, to see how much the graph amplifies them
+SCALING_CASES, SCALING_ROWS = 4, 16  # whose outputs show each column's usual size
+type Scales = dict[tuple[int, int], numpy.ndarray]  # by an output's number, and its width
+
+
+class Case(NamedTuple):
+    inputs: Arrays
+    outputs: list[numpy.ndarray]  # the model's
 
 
 class Disagrees(ValueError):
     """The graph does not give the model's outputs on ``inputs``."""
 
-    def __init__(self, what: str, inputs: Inputs, details: str) -> None:
+    def __init__(self, what: str, inputs: Arrays, details: str) -> None:
         ranges = ", ".join(f"{a.min():.3g} to {a.max():.3g}" for a in inputs if a.size)
         shapes, self.inputs = [a.shape for a in inputs], inputs
         self.summary = f"{what} on inputs of shapes {shapes} and values {ranges}"
@@ -41,91 +48,111 @@ class Checker:
         self.example = example
         floats = [a for a in (*example.arrays, *example.model.params(False)) if a.dtype.kind == "f"]
         self.float_bytes = min((a.dtype.itemsize for a in floats), default=4)
-        self._seen: dict[tuple[int, int], list[numpy.ndarray]] = {}
+        self.eps = float(numpy.finfo(f"f{self.float_bytes}").eps)
 
-    def cases(self, trials: Iterable[Inputs], skip_failures: bool = False) -> list[Case]:
-        """Each trial, with the model's outputs for it."""
-        cases = []
-        for inputs in trials:
-            try:
-                cases.append((inputs, self.example.outputs(inputs)))
-            except ModelFails:
-                if not skip_failures:
-                    raise
-        for _, outputs in cases:
-            for number, y in enumerate(map(as_columns, outputs)):
-                self._seen.setdefault((number, y.shape[1]), []).append(y)
-        return cases
-
-    def keeps_state(self) -> bool:
+    def keeps_state(self, inputs: Arrays) -> bool:
         with contextlib.suppress(ModelFails):
-            once, twice = (self.example.outputs(self.example.arrays, calls) for calls in (1, 2))
+            once, twice = (self.example.outputs(inputs, calls) for calls in (1, 2))
             return not agree(twice, once)
         return True
 
-    def compare(self, graph: Graph, cases: list[Case]) -> None:
-        """Raise ``Disagrees`` unless the graph gives each case's outputs."""
-        run = _runtime(graph, graph.returned)
-        scales = {key: usual_sizes(numpy.concatenate(seen)) for key, seen in self._seen.items()}
-        is_jumpy = any(
-            it.op_type == "MaxPool" and len(it.output) > 1 for it in graph.skeleton.graph.node
-        )
-        for inputs, expected in cases:
-            try:
-                actual = run(inputs)
-            except Exception as error:
-                raise Disagrees("the graph fails", inputs, blamed(error)) from None
-            for number, (ours, theirs) in enumerate(zip(actual, expected)):
-                scale = scales[number, as_columns(theirs).shape[1]]
-                if not (self._agree(ours, theirs, scale) or (is_jumpy and _near(ours, theirs))):
-                    what = "the graph's outputs differ from the model's"
-                    raise Disagrees(what, inputs, f"in {graph.returned[number]}")
+    def compare(self, graph: Graph, trials: Iterable[Trial]) -> list[str]:
+        """Raise ``Disagrees`` unless the graph gives the model's outputs. Return any doubts."""
+        session, accepted = Session(graph), dict[str | None, bool]()
+        cases = self._cases(trials, accepted)
+        first = list(itertools.islice(cases, SCALING_CASES))
+        scales = _scales(first)
+        for case in itertools.chain(first, cases):
+            self._check(graph, session, case, scales)
+        doubts = [
+            f"the model refused all the {kind} that were tried, so the file is unchecked at those"
+            for kind, any_accepted in accepted.items()
+            if kind and not any_accepted
+        ]
+        if session.fault:
+            doubts.append(f"{session.fault}; only ONNX's reference evaluator has checked it")
+        return doubts
 
-    def first_wrong_function(self, graph: Graph, inputs: Inputs) -> str | None:
+    def first_wrong_function(self, graph: Graph, inputs: Arrays) -> str | None:
         """For a graph that was traced on ``inputs``: where its values part from the model's."""
         skeleton = copy.deepcopy(graph.skeleton)
         names = [it for node in skeleton.graph.node for it in node.output if it in graph.computed]
         skeleton.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
-        with contextlib.suppress(Exception):  # the first error has said all that is known
+        with Attempt():  # the first error has said all that is known
             for name, ours in zip(
-                names, _runtime(graph._replace(skeleton=skeleton), names)(inputs)
+                names, Session(graph._replace(skeleton=skeleton)).run(names, inputs)
             ):
-                (theirs,) = on_host(graph.computed[name])
-                if not self._agree(ours, theirs, usual_sizes(as_columns(theirs))):
+                if not self._agree(ours, *on_host(graph.computed[name])):
                     return name.partition("/")[0].rpartition("_")[0]
         return None
 
-    def _agree(self, actual: numpy.ndarray, expected: numpy.ndarray, scale: numpy.ndarray) -> bool:
-        """Where the model gives NaN, the input is not one that it serves."""
-        if numpy.shape(actual) != expected.shape:
+    def _check(self, graph: Graph, session: Session, case: Case, scales: Scales) -> None:
+        with Attempt() as running:
+            actual = session.run(graph.returned, case.inputs)
+        if running.failed:
+            raise Disagrees("the graph fails", case.inputs, blamed(running.error))
+        nodes = {(it.op_type, len(it.output)) for it in graph.skeleton.graph.node}
+        for number, (name, ours, theirs) in enumerate(zip(graph.returned, actual, case.outputs)):
+            scale: Any = scales.get((number, as_columns(theirs).shape[1]), 0)
+            if ("Sigmoid", 1) in nodes and ((theirs >= 0) & (theirs <= 1)).all():
+                # Its least values are only as exact as 1 is, in both libraries.
+                scale = numpy.maximum(scale, ROUNDINGS * self.eps / OTHER_CODE[self.float_bytes])
+            if self._agree(ours, theirs, scale):
+                continue
+            if ours.shape == theirs.shape:
+                real = unmasked(theirs.reshape(-1, 1)).reshape(theirs.shape)
+                (nudged,) = session.run([name], self._nudged(case.inputs))
+                allowed = _distance(nudged[real], ours[real])
+                if ("MaxPool", 2) in nodes and theirs.dtype.kind == "f":
+                    allowed = max(allowed, JUMPY * theirs[real].std(dtype="d"))
+                if 0 < _distance(ours[real], theirs[real]) <= allowed:
+                    continue
+            raise Disagrees(
+                "the graph's outputs differ from the model's", case.inputs, f"in {name}"
+            )
+
+    def _nudged(self, inputs: Arrays) -> Arrays:
+        """Whole numbers stay, since they may be ids."""
+        rng = numpy.random.default_rng(0)
+
+        def nudged(a: numpy.ndarray) -> numpy.ndarray:
+            moved = a * (1 + NUDGE * self.eps * rng.choice([-1, 1], a.shape))
+            return numpy.where(a == a.round(), a, moved).astype(a.dtype)
+
+        return [nudged(a) if a.dtype.kind == "f" else a for a in inputs]
+
+    def _cases(self, trials: Iterable[Trial], accepted: dict[str | None, bool]) -> Iterator[Case]:
+        """One at a time, since outputs may be large. Notes which kinds of trial gave any."""
+        for kind, choices in trials:
+            accepted.setdefault(kind, False)
+            for inputs in choices:
+                try:
+                    outputs = self.example.outputs(inputs)
+                except ModelFails:
+                    continue
+                # Where the model gives only NaN, the input is not one that it serves.
+                if any(not y.size or (y == y).any() for y in outputs):
+                    accepted[kind] = True
+                    yield Case(inputs, outputs)
+                    break
+
+    def _agree(self, actual: numpy.ndarray, expected: numpy.ndarray, scale: Any = 0) -> bool:
+        if actual.shape != expected.shape:
             return False
-        wrong = differences(numpy.asarray(actual), expected, OTHER_CODE, self.float_bytes, scale)
+        wrong = differences(actual, expected, OTHER_CODE, self.float_bytes, scale)
         return not (wrong & ~numpy.isnan(as_columns(expected))).any()
 
 
-def _near(actual: numpy.ndarray, expected: numpy.ndarray) -> bool:
-    if numpy.shape(actual) != expected.shape or expected.dtype.kind != "f":
-        return False
-    ours, theirs = as_columns(actual), as_columns(expected)
-    return bool((numpy.square(ours - theirs).mean(0) <= JUMPY_TOLERANCE**2 * theirs.var(0)).all())
+def _scales(cases: list[Case]) -> Scales:
+    seen: dict[tuple[int, int], list[numpy.ndarray]] = {}
+    for case in cases:
+        for number, y in enumerate(map(as_columns, case.outputs)):
+            seen.setdefault((number, y.shape[1]), []).append(y[:: len(y) // SCALING_ROWS + 1])
+    return {key: usual_sizes(numpy.concatenate(parts)) for key, parts in seen.items()}
 
 
-def _runtime(graph: Graph, outputs: list[str]) -> Callable[[Inputs], list[numpy.ndarray]]:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # failures are expected here, and arrive as exceptions
-    options.add_session_config_entry("session.disable_prepacking", "1")  # which copies the weights
-    names = [value.name for value in graph.skeleton.graph.input]
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.onnx")
-        with path.open("wb") as file:
-            writing.write(graph.skeleton, graph.arrays, file)
-        try:
-            session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
-        except NoKernel:  # as for a float64 convolution
-            # The evaluator takes an older BatchNormalization for one in training mode.
-            proto = writing.as_proto(graph.skeleton, graph.arrays)
-            opset = max(proto.opset_import[0].version, 15)
-            session = ReferenceEvaluator(onnx.version_converter.convert_version(proto, opset))
-        except Exception as error:
-            raise ValueError(f"onnxruntime cannot load the graph, {blamed(error)}") from None
-    return lambda inputs: session.run(outputs, dict(zip(names, inputs)))
+def _distance(a: numpy.ndarray, b: numpy.ndarray) -> float:
+    """The root mean square. Integers are only equal or not."""
+    with numpy.errstate(all="ignore"):
+        gaps = a.astype("d") - b if b.dtype.kind == "f" else a != b
+        return float(numpy.mean(gaps * gaps) ** 0.5) if gaps.size else 0

@@ -104,7 +104,7 @@ def test_the_file_is_n_times_smaller(kind):
 
 
 def test_the_default_opset():
-    assert export(make_link("tile"), randn(3, 12)).opset_import[0].version == 17
+    assert export(make_link("tile"), randn(3, 12)).opset_import[0].version == 21
 
 
 @pytest.mark.parametrize("clustered", [False, True])
@@ -181,7 +181,7 @@ TABLE = randn(40, 12)
 def test_axes_that_the_user_names_are_checked_too(tmp_path):
     link, x = make_link("tile"), randn(1, 3, 12)
     with pytest.raises(
-        ValueError, match=r"differ .* \[\(2, 3, 12\)\].*Constant.* the inputs' sizes"
+        ValueError, match=r"differ .* \[\(1, 3, 12\)\].*Constant.* the inputs' sizes"
     ):
         export(
             model_of(lambda x: x * len(x)), x, tmp_path / "m.onnx", input_shapes=("batch", 3, 12)
@@ -212,7 +212,7 @@ def test_an_invalid_graph_is_not_written(tmp_path):
     def convert(params):
         return [onnx.helper.make_node("Add", params.input_names, params.output_names)]
 
-    with pytest.raises(ValueError, match="not valid at opset 17, in Chainer's Exp"):
+    with pytest.raises(ValueError, match="not valid at opset 21, in Chainer's Exp"):
         export(model_of(F.exp), randn(2, 12), tmp_path / "m", external_converters={"Exp": convert})
     assert not list(tmp_path.iterdir())
 
