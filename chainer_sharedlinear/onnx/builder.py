@@ -1,7 +1,7 @@
 """Writes ONNX nodes, in whichever form the opset has for each."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy
@@ -36,11 +36,6 @@ class Builder:
             name = f"{self.scope}/{len(self.nodes)}"
             self._known[key] = [f"{name}:{i}" for i in range(count)]
             self.nodes.append(helper.make_node(kind, inputs, self._known[key], name, **attributes))
-        return self._known[key]
-
-    def once(self, key: str, build: Callable[[], str]) -> str:
-        if key not in self._known:
-            self._known[key] = build()
         return self._known[key]
 
     def has(self, kind: str) -> bool:

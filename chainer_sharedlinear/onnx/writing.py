@@ -7,6 +7,7 @@ import numpy
 import onnx
 
 MOST_BYTES = 2**31 - 1  # of a protobuf message
+INT4 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4)
 
 
 def check_size(size: int) -> None:
@@ -25,22 +26,23 @@ def write(skeleton: onnx.ModelProto, arrays: dict[str, numpy.ndarray], file: IO[
     headers = []
     for name, array in arrays.items():
         tensor = _empty_tensor(name, array).SerializeToString()
-        tensor += _field(onnx.TensorProto, "raw_data", array.nbytes)
-        headers.append(_field(onnx.GraphProto, "initializer", len(tensor) + array.nbytes) + tensor)
-    size = len(body) + sum(map(len, headers)) + sum(a.nbytes for a in arrays.values())
+        tensor += _field(onnx.TensorProto, "raw_data", stored_bytes(array))
+        size = len(tensor) + stored_bytes(array)
+        headers.append(_field(onnx.GraphProto, "initializer", size) + tensor)
+    size = len(body) + sum(map(len, headers)) + sum(map(stored_bytes, arrays.values()))
     start = model.SerializeToString() + _field(onnx.ModelProto, "graph", size)
     check_size(len(start) + size)
     file.write(start + body)
     for header, array in zip(headers, arrays.values()):
         file.write(header)
-        file.write(_little_endian(array).reshape(-1).view("u1").data)
+        file.write(_raw(array).data)
 
 
 def as_proto(skeleton: onnx.ModelProto, arrays: dict[str, numpy.ndarray]) -> onnx.ModelProto:
     proto = copy.deepcopy(skeleton)
     for name, array in arrays.items():
         proto.graph.initializer.append(_empty_tensor(name, array))
-        proto.graph.initializer[-1].raw_data = _little_endian(array).tobytes()
+        proto.graph.initializer[-1].raw_data = _raw(array).tobytes()
     return proto
 
 
@@ -49,8 +51,16 @@ def _empty_tensor(name: str, array: numpy.ndarray) -> onnx.TensorProto:
     return onnx.TensorProto(name=name, dims=array.shape, data_type=kind)
 
 
-def _little_endian(array: numpy.ndarray) -> numpy.ndarray:
-    return array.astype(array.dtype.newbyteorder("<"), "C", copy=False)
+def stored_bytes(array: numpy.ndarray) -> int:
+    return (array.size + 1) // 2 if array.dtype == INT4 else array.nbytes
+
+
+def _raw(array: numpy.ndarray) -> numpy.ndarray:
+    """Its bytes, little-endian. Two INT4 share one, with the first in the low half."""
+    if array.dtype == INT4:
+        halves = numpy.pad(array.ravel().view("u1") & 15, (0, array.size % 2))
+        return halves[::2] | halves[1::2] << 4
+    return array.astype(array.dtype.newbyteorder("<"), "C", copy=False).reshape(-1).view("u1")
 
 
 def _field(message: type, name: str, size: int) -> bytes:

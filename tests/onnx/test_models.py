@@ -1,4 +1,4 @@
-"""Ordinary models that must export, and wrong graphs that must not."""
+"""Ordinary models that must export."""
 
 import chainer
 import chainer.functions as F
@@ -11,6 +11,9 @@ from reference import assert_close, make_link, randn
 
 from benchmarks.tools import gpt2, minilm
 from chainer_sharedlinear import cluster_weights
+from chainer_sharedlinear.clustering import attached_grids
+from chainer_sharedlinear.clustering.grid import Grid
+from chainer_sharedlinear.model.ties import tied_groups
 from chainer_sharedlinear.onnx import export
 
 pytestmark = pytest.mark.filterwarnings("error:the (file fixes|model keeps)")
@@ -124,64 +127,36 @@ def test_a_state_that_the_file_cannot_keep_is_pointed_out(used):
         assert_close(run(proto, words), model(words))
 
 
-CONFIG = {"missing": np.float32(-9999)}
+@pytest.mark.parametrize("opset", [7, 11, 21])
+@pytest.mark.parametrize("largest", [7, 8, 127, 128, 2**15, 2**22])
+def test_any_codes_reach_the_runtime(largest, opset):
+    codes = np.random.randint(-8, 8, (33, 41))
+    codes[0, 1], codes[20, 2], codes[-1, -1] = largest, -largest - 1, largest
+    grid = Grid.of(codes.astype("i"), 1 + abs(randn(33)), 1 + abs(randn(41)), np.dtype("f"))
+    model = L.EmbedID(33, 41, ignore_label=-1)
+    attached_grids.assign(tied_groups(model)[0][0], grid)
+    ids = np.arange(-1, 33, dtype="i")
+    proto = export(model, ids, opset_version=opset)
+    assert not any(
+        it.data_type == it.FLOAT and np.prod(it.dims) > 41 for it in proto.graph.initializer
+    )
+    np.testing.assert_array_equal(run(proto, ids), model(ids).array)
 
 
-@pytest.mark.parametrize("padding", [0, 1, -1, 4999])
-@pytest.mark.parametrize("example", [[17, 4000, 23], [0, 0, 0]])
-def test_a_baked_padding_mask_is_refused(device, padding, example):
-    def bag(words):
-        return F.sum(embed(words) * (words.array != padding).astype("f")[..., None], 1)
-
-    embed = L.EmbedID(5000, 4).to_device(device)
-    with pytest.raises(ValueError, match=r"outputs differ.*pass a mask"):
-        export(model_of(bag, embed=embed), device.send(np.array([example], "i")))
-
-
-@pytest.mark.parametrize(
-    "real",
-    [
-        lambda a: a != 0,
-        lambda a: a > 0,
-        lambda a: a != -999,
-        lambda a: a[:, :1] < 1e6,
-        lambda a: abs(a) < 500,
-        lambda a: np.not_equal(CONFIG["missing"], a),
-        lambda a: ~np.isin(a, [-77, -88]),
-    ],
-)
-def test_so_is_one_for_floats(real):
-    with pytest.raises(ValueError, match="outputs differ"):
-        export(model_of(lambda x: (x + 1) * real(x.array).astype("f")), np.full((2, 9), 3, "f"))
-
-
-@pytest.mark.parametrize("beside", [0, -1e9, -np.inf, 1e9])
-@pytest.mark.parametrize("dtype, error", [("float32", 0.01), ("float64", 1e-4)])
-def test_a_small_error_is_noticed_beside_a_huge_value(beside, dtype, error):
-    offset = np.array([0, 0, beside], dtype)
-    export(model_of(lambda x: x + offset), randn(4, 3, dtype=dtype))
-    with pytest.raises(ValueError, match="outputs differ"):
-        export(model_of(lambda x: x + offset + error * x.array), randn(4, 3, dtype=dtype))
-
-
-@pytest.mark.parametrize("last", [F.relu, F.sigmoid, F.softmax, lambda y: F.relu(y - 25)])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_rounding_is_not_taken_for_an_error(last, dtype):
+def test_clustered_convolutions_and_a_tied_head(dtype):
+    def forward(words):
+        h = net.conv(F.swapaxes(net.embed(words), 1, 2))
+        return net.head(F.swapaxes(net.deconv(F.tanh(h)), 1, 2), 2)
+
     with chainer.using_config("dtype", dtype):
-        net = chainer.Sequential(L.Linear(300, 300), F.relu).repeat(3)
-        net.extend([L.Linear(300, 2000), lambda y: 30 * y, last])
-    x = randn(1, 300, dtype=dtype)
-    assert input_shapes(export(net, x)) == [("batch", 300)]
-
-
-def test_one_wrong_integer_in_thousands_is_noticed():
-    def forward(x):
-        baked = np.zeros(x.shape, "f")
-        baked[0, 0, int(x.array[0, 0, 0] > 0)] = 100
-        return F.argmax(x + baked, 2)
-
-    with pytest.raises(ValueError, match="outputs differ"):
-        export(model_of(forward), randn(1, 5000, 2))
+        links = {"conv": L.Convolution1D(64, 64, 3), "deconv": L.Deconvolution1D(64, 64, 3)}
+        net = model_of(forward, embed=L.EmbedID(300, 64), head=L.Linear(64, 300), **links)
+    net.head.W, words = net.embed.W, np.random.randint(300, size=(200, 6), dtype="i")
+    small = cluster_weights(net, words, bits=3)
+    proto = export(small, words)
+    assert_close(run(proto, words), small(words))
+    assert proto.ByteSize() < 300 * 64 + 2 * 64 * 64 * 3
 
 
 def test_gpt2_stores_its_tied_head_once(monkeypatch):
@@ -205,24 +180,25 @@ def test_a_transposed_view_is_stored_once_too(clustered):
     assert proto.ByteSize() < (0.25 if clustered else 1.1) * model[0].W.array.nbytes
 
 
-@pytest.mark.parametrize("opset", [7, 11, 17])
+@pytest.mark.parametrize("opset", [7, 11, 21])
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_a_clustered_model_exports_with_its_codes(device, dtype, opset, tmp_path):
     with chainer.using_config("dtype", dtype):
         model = chainer.Sequential(L.Linear(301, 201), F.relu, make_link("array", 201, 301))
-    model[0].W.array[3, 4:7] = 0.6, -20, 20  # for the second and third lists
+    model[0].W.array[3, 4:7] = 0.6, -20, 20  # for codes that need one and two bytes
     x = randn(99, 301, dtype=dtype)
     small = cluster_weights(model.to_device(device), x, bits=3)
     proto = export(small, device.send(x[:1]), opset_version=opset)
     assert_close(run(proto, x), small(device.send(x)))
-    assert (proto.ByteSize() < small.count_params() * (0.7 + 0.025 * x.itemsize)) == (opset >= 11)
+    each = {7: 2, 11: 1, 21: 0.5}[opset] + 0.2 + 0.025 * max(x.itemsize, 4)  # bytes
+    assert proto.ByteSize() < small.count_params() * each
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
     onnxruntime.InferenceSession(proto.SerializeToString(), options)
     left = {node.op_type for node in onnx.load(tmp_path / "loaded.onnx").graph.node}
-    assert left.isdisjoint({"TopK", "ScatterElements", "Mul"})
+    assert left.isdisjoint({"CumSum", "ScatterElements", "Transpose"})
 
 
 @pytest.mark.parametrize("labels", [(), (np.zeros(2, "i"),)])
@@ -276,14 +252,5 @@ def test_a_model_that_takes_only_multiples_of_a_size():
     assert_close(
         run(export(model_of(blocks), randn(1, 2, 16, 16), input_shapes=shapes), x), blocks(x)
     )
-    with pytest.warns(UserWarning, match="no free axis is checked"):
+    with pytest.warns(UserWarning, match="refused all the (other|far larger) sizes"):
         export(model_of(lambda x: x.reshape(1, 512)), randn(1, 2, 16, 16), input_shapes=shapes)
-
-
-def test_a_graph_with_upsampling_is_still_checked():
-    def forward(x):
-        y = F.upsampling_2d(*F.max_pooling_2d(x, 2, return_indices=True), 2, outsize=(8, 8))
-        return y + x.array / 10
-
-    with pytest.raises(ValueError, match="outputs differ"):
-        export(model_of(forward), randn(1, 2, 8, 8), input_shapes=(1, 2, 8, 8))

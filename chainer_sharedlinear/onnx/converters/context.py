@@ -10,6 +10,7 @@ from typing import Any
 import numpy
 
 from ...model.outputs import on_host
+from ..codes import Factors
 from ..parameters import Parameters
 from ..sizes import SizedBuilder, Value
 
@@ -32,6 +33,7 @@ class Context(SizedBuilder):
         super().__init__(opset)
         self.parameters = parameters
         self.inputs: dict[int, Value] = {}  # by the ids of their arrays
+        self.factors: dict[str, Factors] = {}  # of the clustered matrices, by their names
         self.poolings: list[tuple[Any, Callable[[], str]]] = []  # their indices, and a builder
 
     @property
@@ -42,7 +44,9 @@ class Context(SizedBuilder):
         """An array or a number that a function was given. It may be an input or a parameter."""
         name: str | None = self.inputs.get(id(array))
         if name is None and numpy.ndim(array):
-            name = self.parameters.value(self, array)
+            name, factors = self.parameters.value(self, array)
+            if name and factors:
+                self.factors[name] = factors
         if name is None:
             (array,) = on_host(array)
             return self.constant(array, dtype or array.dtype)

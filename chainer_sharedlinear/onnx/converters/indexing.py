@@ -87,7 +87,17 @@ def _select_item(g: Context, f: Any, x: Value, t: Value) -> str:
 def _embed(g: Context, f: Any, x: Value, W: Value) -> str:
     ids = g.cast(x, numpy.promote_types(x.dtype, numpy.int32), x.dtype)
     if f.ignore_label is None:
-        return g.op("Gather", W, ids)
+        return _rows(g, W, ids)
     kept = g.op("Sub", g.constant(1, numpy.int32), g.equals(ids, f.ignore_label, numpy.int32))
-    rows = g.op("Gather", W, g.op("Mul", g.cast(ids, numpy.int32), kept))
+    rows = _rows(g, W, g.op("Mul", g.cast(ids, numpy.int32), kept))
     return g.op("Mul", rows, g.unsqueeze(g.cast(kept, W.dtype), x.ndim))
+
+
+def _rows(g: Context, W: Value, ids: str) -> str:
+    """A clustered table stays in memory as its codes."""
+    if W not in g.factors:
+        return g.op("Gather", W, ids)
+    codes, _, rows, columns = g.factors[W]
+    steps = g.op("Gather", g.constant(rows[:, None], rows.dtype), ids)
+    y = g.op("Mul", g.cast(g.op("Gather", codes, ids), rows.dtype), steps)
+    return g.cast(g.op("Mul", y, g.constant(columns, rows.dtype)), W.dtype, rows.dtype)

@@ -22,7 +22,9 @@ LANES = 16  # columns that a product computes at a time
 
 @converts("LinearFunction")
 def _linear(g: Context, f: Any, x: Value, W: Value, *b: Value) -> str:
-    return _affine(g, x, g.cast(g.transpose(W, (1, 0)), x.dtype, W.dtype), b)
+    dtype = numpy.promote_types(x.dtype, numpy.float32) if W in g.factors else x.dtype
+    left, *bias = (g.cast(it, dtype, it.dtype) for it in (x, *b))
+    return g.cast(_affine(g, left, W, bias, dtype), x.dtype, dtype)
 
 
 @converts("SharedLinearFunction")
@@ -31,14 +33,14 @@ def _shared_linear(g: Context, f: Any, x: Value, W: Value, *bias: Value) -> str:
     layout, axes = f.layout, len(split_shape(x.shape, f.n_batch_axes)[0])
     dtype = numpy.result_type(x.dtype, W.dtype, numpy.float32)
     left, *b = (g.cast(it, dtype, it.dtype) for it in (x, *bias))
-    right = g.cast(g.transpose(W, (1, 0)), dtype, W.dtype)
+    columns = None
     if x.ndim != axes + 1:
         left = g.reshape(left, *[0] * axes, layout.in_size)
     if choose_form(layout, W.shape[0], g.opset) == "sum":
         left = _fold(g, left, axes, layout, dtype)
     elif not numpy.array_equal(layout.columns, numpy.arange(layout.in_size)):
-        right = g.take(right, layout.columns, 0)
-    return g.cast(_affine(g, left, right, b), x.dtype, dtype)
+        columns = layout.columns
+    return g.cast(_affine(g, left, W, b, dtype, columns), x.dtype, dtype)
 
 
 def choose_form(layout: Layout, out_size: int, opset: int) -> str:
@@ -49,8 +51,18 @@ def choose_form(layout: Layout, out_size: int, opset: int) -> str:
     return "sum" if each * width + start < saved else "dense"
 
 
-def _affine(g: Context, x: str, W: str, b: Any) -> str:
-    y = g.op("MatMul", x, W)
+def _affine(g: Context, x: str, W: Value, b: list[str], dtype: Any, columns: Any = None) -> str:
+    """``x @ W[:, columns].T + b``. A clustered ``W`` has its steps multiply ``x`` and ``y``."""
+
+    def spread(right: str) -> str:
+        return right if columns is None else g.take(right, columns, 0)
+
+    if W in g.factors:
+        _, codes, after, before = g.factors[W]
+        x = g.op("Mul", x, spread(g.constant(before, dtype)))
+        y = g.op("Mul", g.op("MatMul", x, g.cast(spread(codes), dtype)), g.constant(after, dtype))
+    else:
+        y = g.op("MatMul", x, spread(g.cast(g.transpose(W, (1, 0)), dtype, W.dtype)))
     return g.op("Add", y, *b) if b else y
 
 
