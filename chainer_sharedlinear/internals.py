@@ -1,8 +1,9 @@
 """Every use of a name that another library keeps private."""
 
 import copy
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import chainer
@@ -75,6 +76,11 @@ def copy_parameter(param: chainer.Parameter, memo: dict[int, object]) -> chainer
     twin = copy.deepcopy(param, memo)
     copy_settings(param, twin)
     return twin
+
+
+def wrap_rnn(link: chainer.Link, wrapper: Callable[..., Any]) -> None:
+    """An n-step RNN then calls ``wrapper(run, states, sequences)`` instead of ``run``."""
+    link._call = functools.partial(wrapper, link._call)
 
 
 def bit_generator(state: numpy.random.RandomState) -> Any:

@@ -67,6 +67,9 @@ class Builder:
     def squeeze(self, x: str, *axes: int) -> str:
         return self._with_axes("Squeeze", 13, x, axes)
 
+    def stack(self, xs: Iterable[str], axis: int) -> str:
+        return self.op("Concat", *(self.unsqueeze(x, axis) for x in xs), axis=axis)
+
     def reduce(self, kind: str, x: str, axes: Iterable[int], keepdims: bool = False) -> str:
         since = 13 if kind == "ReduceSum" else 18
         return self._with_axes(kind, since, x, axes, keepdims=int(keepdims))

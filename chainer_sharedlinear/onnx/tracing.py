@@ -8,6 +8,7 @@ from chainer.variable import VariableNode
 
 from ..model.outputs import leaves
 from .example import Arrays, Example
+from .recurrent import fuse_rnns
 
 
 class Step(NamedTuple):
@@ -41,6 +42,7 @@ def trace(example: Example, inputs: Arrays) -> Trace:
     x = example.variables(inputs)
     with _Recorder() as recorder, chainer.force_backprop_mode():
         with example.trial(inputs, backprop=True):
+            fuse_rnns(example.model)
             outputs = example.call(x)
         ys: list[chainer.Variable] = []
         for y in leaves(outputs):

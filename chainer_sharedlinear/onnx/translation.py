@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy
 from onnx import helper
 
 from ..model.outputs import on_host
@@ -78,18 +77,7 @@ class Translator:
 
 
 def _given(g: Context, array: Any, other: Any) -> Value:
-    """An array that no function made. Zeros and positions may have the size of an input."""
-    like = Value.of("", array, other)
-    if (
-        array.shape != other.shape
-        and id(array) not in g.inputs
-        and all(map(g.can_follow, like.sizes))
-    ):
-        both = on_host((array, other))
-        distinct = numpy.unique(numpy.concatenate(both, axis=None))
-        if len(distinct) == 1 and g.has("Expand"):
-            name = g.op("Expand", g.constant(distinct[0], array.dtype), g.shape(like.sizes))
-            return Value.of(name, array, other)
-        if all(numpy.array_equal(a, numpy.arange(a.size)) for a in both):
-            return Value.of(g.cast(g.arange(like.sizes[0]), array.dtype), array, other)
-    return Value.of(g.array(array), array, other)
+    """An array that no function made. Zeros and positions may follow the inputs' sizes."""
+    is_made_anew = array is not other and id(array) not in g.inputs
+    name = g.following(*on_host((array, other))) if is_made_anew else None
+    return Value.of(name or g.array(array), array, other)

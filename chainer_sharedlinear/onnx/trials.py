@@ -10,7 +10,7 @@ from .example import Arrays, Shape, free_axes
 
 MOST_SENTINELS = 24  # for one input
 LOUDNESS = (-1, 10, 100)  # of the noise for a constant example, which shows no scale
-LONGER = 10  # times the traced size
+LONGER = 10  # times the example's size
 
 VALUES, SIZES = "other values", "other sizes"
 type Resize = Callable[[int, _Axis], int]
@@ -79,7 +79,7 @@ class Trials:
             held = dict.fromkeys(value for value in usual + found if _holds(a.dtype, value))
             for sentinel in list(held)[:MOST_SENTINELS]:
                 yield Trial(None, self._with_sentinel(shapes, i, sentinel))
-            if a.dtype.kind == "f" and (a == a.ravel()[:1]).all():
+            if a.dtype.kind == "f" and len(numpy.unique(a)) < 2:
                 for scale in LOUDNESS:
                     yield Trial(None, self._with_noise(shapes, i, scale))
 
@@ -91,10 +91,12 @@ class Trials:
         yield self._resized(SIZES, lambda size, _: size + 1, lambda size, _: 2 * size)
         yield self._resized(SIZES, lambda size, _: size + 2)
         yield self._resized(None, lambda size, it: 1 if it.is_batch else max(size - 1, 1))
-        factors = dict.fromkeys(min(it, max(most_times, 2)) for it in (LONGER, LONGER // 2, 2))
-        for axis in dict.fromkeys(self.free.values()):
+        for axis, (i, place) in {kind: it for it, kind in self.free.items()}.items():
+            given, traced = self.example[i].shape[place], self.base[i].shape[place]
+            longest = min(LONGER * max(given, traced), max(most_times, 2) * traced)
+            sizes = dict.fromkeys((longest, max(longest // 2, 2 * traced), 2 * traced))
             kind = f"far larger sizes of {axis.name!r}"
-            yield self._resized(kind, *(_times(factor, axis) for factor in factors))
+            yield self._resized(kind, *(_setting(axis, size) for size in sizes))
 
     def _resized(self, kind: str | None, *resizes: Resize) -> Trial:
         every = (self._shapes(resize) for resize in resizes if self.free)
@@ -132,8 +134,8 @@ class Trials:
             yield inputs
 
 
-def _times(factor: int, wanted: _Axis) -> Resize:
-    return lambda size, axis: size * factor if axis == wanted else size
+def _setting(wanted: _Axis, size: int) -> Resize:
+    return lambda traced, axis: size if axis == wanted else traced
 
 
 def _holds(dtype: numpy.dtype, value: float) -> bool:

@@ -102,7 +102,7 @@ def test_the_table_covers_every_converter():
         def forward_preprocess(self, function, arrays):
             seen.add(type(getattr(function, "function", function)).__name__)
 
-    seen = {"SharedLinearFunction", "Sign", "Floor", "Ceil", "Fix"}  # which have tests of their own
+    seen = {"SharedLinearFunction", "Sign", "Floor", "Ceil", "Fix", "NStepRNN"}  # tested apart
     seen |= {"Dropout", "RsqrtGPU", "MaxPooling2D", "Shape"}  # in training, on a GPU, or faked
     for _, call in lines():
         model, draw = as_model(call)

@@ -207,19 +207,6 @@ def test_a_classifier_exports_its_predictor(labels):
     assert_close(run(export(model, (x, *labels)), x), model.predictor(x))
 
 
-@pytest.mark.parametrize("kind", ["LSTM", "BiLSTM", "GRU", "BiGRU", "RNNTanh", "BiRNNReLU"])
-def test_n_step_rnns_on_sequences_of_one_length(kind):
-    def forward(x):
-        *states, ys = rnn(*[None] * (1 + ("LSTM" in kind)), F.separate(x))
-        return (*states, F.stack(ys))
-
-    rnn, x = getattr(L, f"NStep{kind}")(2, 4, 5, 0), randn(3, 6, 4)
-    with pytest.warns(UserWarning, match="fixes a batch size.*a loop over the batch"):
-        proto = export(model_of(forward, rnn=rnn), randn(3, 6, 4), input_names="x")
-    for ours, theirs in zip(run_all(proto, x=x).values(), forward(x)):
-        assert_close(ours, theirs)
-
-
 def test_a_network_for_images_of_any_size():
     def forward(x):
         pooled, places = F.max_pooling_2d(net.down(x), 2, return_indices=True)

@@ -40,9 +40,11 @@ def _get_item(g: Context, f: Any, x: Value) -> str:
         elif isinstance(item, slice):
             y, axis, source = _sliced(g, y, axis, x.shape[source], item, twin), axis + 1, source + 1
         else:
+            places = None
             if id(given) not in g.inputs:
+                places = g.following(item, _on_host(twin))
                 given = item if g.opset >= 11 else item % x.shape[source]
-            y = g.op("Gather", y, g.array(given, numpy.int64), axis=axis)
+            y = g.op("Gather", y, places or g.array(given, numpy.int64), axis=axis)
             axis, source = axis + item.ndim, source + 1
     return y
 
@@ -56,15 +58,13 @@ def _on_host(item: Any) -> Any:
 def _sliced(g: Context, x: str, axis: int, length: int, item: slice, twin: slice) -> str:
     step = int(item.step or 1)
     first, last = (0, END) if step > 0 else (END, -END)
-    start, stop = (int(a if b is None else b) for a, b in ((first, item.start), (last, item.stop)))
-    if (start, stop, step) == (0, END, 1):
+    starts = [first if it.start is None else int(it.start) for it in (item, twin)]
+    stops = [last if it.stop is None else int(it.stop) for it in (item, twin)]
+    if (starts, stops, step) == ([0, 0], [END, END], 1):
         return x
     if g.opset < 10 and step != 1:
         return g.take(x, numpy.arange(length)[item], axis)
-    if g.opset < 10 or item.stop == twin.stop or twin.stop is None:
-        return g.slice(x, axis, start, stop, step)
-    ends = g.shape([(stop, int(twin.stop))])  # as in positions[:length]
-    return g.op("Slice", x, g.constant([start]), ends, g.constant([axis]), g.constant([step]))
+    return g.slice_between(x, axis, (starts[0], starts[1]), (stops[0], stops[1]), step)
 
 
 @converts("Permutate")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 
 from ...model.outputs import on_host
-from ..builder import Unsupported
+from ..builder import END, Unsupported
 from ..sizes import Value
 from .context import CONVERTERS, Context, converts
 from .reductions import flat_or_axis
@@ -27,7 +27,7 @@ CONVERTERS.update(
     Depth2Space=lambda g, f, x: g.op("DepthToSpace", x, blocksize=f.r),
     Space2Depth=lambda g, f, x: g.op("SpaceToDepth", x, blocksize=f.r),
     Concat=lambda g, f, *xs: g.op("Concat", *xs, axis=f.axis % xs[0].ndim),
-    Stack=lambda g, f, *xs: _stack(g, xs, f.axis % (xs[0].ndim + 1)),
+    Stack=lambda g, f, *xs: g.stack(xs, f.axis % (xs[0].ndim + 1)),
     Hstack=lambda g, f, *xs: _join(g, xs, int(xs[0].ndim > 1), [[0]]),
     Vstack=lambda g, f, *xs: _join(g, xs, 0, [[0, 1], [0]]),
     Dstack=lambda g, f, *xs: _join(g, xs, 2, [[0, 1, 2], [0, 2], [2]]),
@@ -47,10 +47,6 @@ def _reshape(g: Context, f: Any, x: Value, *shape: Value) -> str:
 @converts("Squeeze")
 def _squeeze(g: Context, f: Any, x: Value) -> str:
     return g.squeeze(x, *(axis for axis in x.axes(f.axis) if x.shape[axis] == 1))
-
-
-def _stack(g: Context, xs: Sequence[str], axis: int) -> str:
-    return g.op("Concat", *(g.unsqueeze(x, axis) for x in xs), axis=axis)
 
 
 def _join(g: Context, xs: Sequence[Value], axis: int, new_axes: list[list[int]]) -> str:
@@ -74,8 +70,14 @@ def _split_axis(g: Context, f: Any, x: Value) -> list[str]:
     axis = f.axis % x.ndim
     if f.indices is None:
         return _split_evenly(g, x, axis, int(f.sections))
-    edges = [0, *map(int, f.indices)]
-    return [g.slice(x, axis, *edges[i : i + 2]) for i in range(len(edges))]
+    ours, theirs = ([0, *map(int, it.indices)] for it in (f, g.twin))
+    if ours == theirs:
+        return [g.slice(x, axis, *ours[i : i + 2]) for i in range(len(ours))]
+    parts: list[str] = [x]  # each part's length may be an input's, where their sum is not
+    for length in zip(numpy.diff(ours).tolist(), numpy.diff(theirs).tolist()):
+        ends = ((0, 0), length), (length, (END, END))
+        parts[-1:] = [g.slice_between(parts[-1], axis, *it) for it in ends]
+    return parts
 
 
 @converts("TransposeSequence")
@@ -83,13 +85,13 @@ def _transpose_sequence(g: Context, f: Any, *xs: Value) -> list[str]:
     lengths = sorted({x.shape[0] for x in xs})
     if len(lengths) > 1:
         raise Unsupported(f"the sequences must have one length, not {lengths}")
-    return _separate(g, _stack(g, xs, 1), 0, lengths[0])
+    return _separate(g, g.stack(xs, 1), 0, lengths[0])
 
 
 @converts("PadSequence")
 def _pad_sequence(g: Context, f: Any, *xs: Value) -> str:
     pads = ([(0, g.result.shape[1] - x.shape[0])] + [(0, 0)] * (x.ndim - 1) for x in xs)
-    return _stack(g, [g.pad(x, it, x.dtype, f.padding) for x, it in zip(xs, pads)], 0)
+    return g.stack([g.pad(x, it, x.dtype, f.padding) for x, it in zip(xs, pads)], 0)
 
 
 def _broadcast(g: Context, x: Value, like: Value) -> str:

@@ -8,7 +8,7 @@ import numpy
 
 from ...model.ties import view_key
 from ..builder import Unsupported
-from ..sizes import Value
+from ..sizes import Value, varies
 from .context import Context, converts
 
 NEAREST = {
@@ -35,6 +35,10 @@ class _Window(NamedTuple):
             size = W.shape[2:] if W else f.ksize
             parts = size, f.stride, f.pad, getattr(f, "dilate", [1] * len(size))
         return cls(*(list(map(int, part)) for part in parts))
+
+    @property
+    def is_trivial(self) -> bool:
+        return set(self.size + self.stride) == {1} and not any(self.pad)
 
     def overhang(self, few: Value, many: Value) -> list[int]:
         """How far the last of ``few`` windows reaches beyond the end of ``many`` values."""
@@ -88,18 +92,33 @@ def _spread(g: Context, window: _Window, x: Value, operands: Any, groups: int = 
 
 @converts("MaxPoolingND", "MaxPooling2D")
 def _max_pooling(g: Context, f: Any, x: Value) -> str:
-    window = _Window.of(f)
+    window, x = (_Window.of(f), x) if f.return_indices else _reduce_whole_axes(g, f, x, "ReduceMax")
     padded, options = _pooled(g, window, window.end_pads(f, x, g.result), x, -math.inf)
     if f.return_indices:
         g.poolings.append((f.indexes, functools.partial(_indices, g, padded, options, g.result)))
-    return g.op("MaxPool", padded, **options)
+    return x if window.is_trivial else g.op("MaxPool", padded, **options)
 
 
 @converts("AveragePoolingND", "AveragePooling2D")
 def _average_pooling(g: Context, f: Any, x: Value) -> str:
-    window, counts_padding = _Window.of(f), getattr(f, "pad_value", 0) is not None
+    window, x = _reduce_whole_axes(g, f, x, "ReduceMean")
     padded, options = _pooled(g, window, window.end_pads(f, x, g.result), x, 0)
-    return g.op("AveragePool", padded, count_include_pad=int(counts_padding), **options)
+    options["count_include_pad"] = int(getattr(f, "pad_value", 0) is not None)
+    return x if window.is_trivial else g.op("AveragePool", padded, **options)
+
+
+def _reduce_whole_axes(g: Context, f: Any, x: Value, kind: str) -> tuple[_Window, Value]:
+    """The free axes that the window spans at any size are reduced. Returns what is left to do."""
+    window, twin = _Window.of(f), _Window.of(g.twin)
+    spans = zip(zip(window.size, twin.size), x.sizes[2:], window.pad)
+    whole = [
+        i for i, (size, own, pad) in enumerate(spans) if size == own and varies(own) and not pad
+    ]
+    reduced = Value(g.reduce(kind, x, [i + 2 for i in whole], keepdims=True))
+    reduced.sizes, reduced.dtype = list(x.sizes), x.dtype
+    for i in whole:
+        window.size[i], window.stride[i], reduced.sizes[i + 2] = 1, 1, (1, 1)
+    return window, reduced
 
 
 def _pooled(
