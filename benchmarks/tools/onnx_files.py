@@ -1,55 +1,100 @@
-"""A clustered ResNet-18 in onnxruntime beside the dense one, and an export's memory (POSIX)."""
+"""Clustered models in onnxruntime beside the dense ones, and an export's memory (Linux)."""
 
 import multiprocessing
+import pickle
+import re
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import chainer
+import chainer.functions as F
 import chainer.links as L
 import numpy as np
+import onnxruntime
 
 from chainer_sharedlinear import cluster_weights
+from chainer_sharedlinear.model.ties import count_parameters
 from chainer_sharedlinear.onnx import export
 
 from ..layer.onnx_speed import session
 from ..layer.speed import interleave
 from ..markdown_table import print_header, print_row
 from . import tasks
-from .file_peers import peak_gigabytes
+
+MODELS = "MLP", "MiniLM", "Whisper-tiny", "ResNet-18"
+BATCH = 8
 
 
-def memory(path: Path) -> float:
+def task_for(name: str) -> tuple[chainer.Link, tuple, Any]:
+    if name != "MLP":
+        model, x, forward, _ = tasks.load(name)
+        return model, x if isinstance(x, tuple) else (x,), forward
+    np.random.seed(0)
+    model = chainer.Sequential(L.Linear(1024, 1024), F.tanh).repeat(24)
+    model.cleargrads()
+    return model, (np.random.randn(500, 1024).astype("f"),), None
+
+
+def cost(work: Callable[[], object]) -> tuple[float, float]:
+    """Its seconds, and the bytes by which it raises this process's peak memory."""
+
+    def status(key: str) -> int:
+        return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    before, start = status("VmRSS"), time.perf_counter()
+    work()
+    return time.perf_counter() - start, status("VmHWM") - before
+
+
+def exporting(path: Path) -> float:
     """The peak, with the model's own weights, over those weights."""
-    import onnxruntime  # noqa: F401 (so that its own memory is not counted)
+    sizes = []
 
-    start = peak_gigabytes()
-    model = chainer.Sequential()
-    for _ in range(8):
-        model.append(L.Linear(3000, 3000, initialW=1 / 3000))
-        model.cleargrads()
-    export(model, np.ones((1, 3000), np.float32), path)
-    return (peak_gigabytes() - start) / (4e-9 * model.count_params())
+    def work() -> None:
+        with path.with_suffix(".pickle").open("rb") as file:
+            model, x = pickle.load(file)
+        sizes.append(4 * count_parameters(model))
+        export(model, x, path)
+
+    export(L.Linear(2, 2), np.ones((2, 2), "f"))  # so that the imports are not counted
+    return cost(work)[1] / sizes[0]
+
+
+def loading(path: Path) -> tuple[float, float]:
+    return cost(lambda: onnxruntime.InferenceSession(path))
+
+
+def in_a_new_process(function: Callable[[Path], Any], path: Path) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, path).result()
+
+
+def measure(name: str, models: dict[str, chainer.Link], x: tuple, folder: Path) -> None:
+    rows, sessions = {}, {}
+    for kind, model in models.items():
+        path = folder / f"{name} {kind}.onnx"
+        path.with_suffix(".pickle").write_bytes(pickle.dumps((model, tuple(a[:1] for a in x))))
+        times = in_a_new_process(exporting, path)
+        seconds, peak = min(in_a_new_process(loading, path) for _ in range(3))
+        sizes = f"{path.stat().st_size / 1e6:.1f}", f"{peak / 1e6:.0f}"
+        rows[kind] = *sizes, f"{seconds:.2f}", f"{times:.1f}"
+        sessions[kind] = session(str(path), *(a[:BATCH] for a in x))
+    for kind, seconds in interleave(sessions, "step").items():
+        print_row(f"{name}, {kind}", *rows[kind][:3], f"{1000 * seconds:.1f}", rows[kind][3])
 
 
 def main() -> None:
+    columns = "file, MB", "peak on loading, MB", "seconds to load", f"ms for {BATCH} samples"
+    print_header("In onnxruntime", "", *columns, "peak of the export, in models")
     with tempfile.TemporaryDirectory() as folder:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            peak = pool.submit(memory, Path(folder, "mlp.onnx")).result()
-        task, rows, sessions = tasks.load("ResNet-18"), {}, {}
-        small = cluster_weights(task.model, task.x, progress=False)
-        for name, model in (("dense", task.model), ("clustered", small)):
-            path = Path(folder, f"{name}.onnx")
-            export(model, task.x[:1], path, input_names="x")
-            start = time.perf_counter()
-            sessions[name] = session(str(path), task.x[:8])
-            rows[name] = f"{path.stat().st_size / 1e6:.2f}", f"{time.perf_counter() - start:.2f}"
-    seconds = interleave(sessions, "step")
-    print_header("ResNet-18", "", "MB", "seconds to load", "ms for 8 images")
-    for name, cells in rows.items():
-        print_row(name, *cells, f"{1000 * seconds[name]:.1f}")
-    print(f"\nExporting a dense MLP peaks at {peak:.1f} times the memory of its weights.")
+        for name in MODELS:
+            model, x, forward = task_for(name)
+            small = cluster_weights(model, x, forward=forward, progress=False)
+            measure(name, {"dense": model, "clustered": small}, x, Path(folder))
 
 
 if __name__ == "__main__":
