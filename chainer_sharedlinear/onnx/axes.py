@@ -1,5 +1,6 @@
 """Leaves free the axes along which a graph agrees with its model, and says why others are not."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -17,9 +18,7 @@ from .trials import SIZES, Trial, Trials
 from .verify import Checker, Disagrees
 
 type Groups = tuple[tuple[int, ...], ...]  # of inputs, by their positions
-ROOM = (
-    2**25
-)  # bytes for one array in the largest trial, or a quarter of the model's if that is more
+ROOM = 2**23  # bytes for one array in a trial, or an eighth of the model's if that is more
 
 
 class _Result(NamedTuple):
@@ -67,30 +66,21 @@ def _attempt(translator: Translator, shapes: Sequence[Shape], strict: bool = Fal
     """If ``strict``, the model itself must take sizes that are all different."""
     example = translator.example
     trials, checker = Trials(example.arrays, shapes), Checker(example)
-    trials.base, traced = _first_trace(translator, trials.bases())
-    twins, other = [], traced
-    if trials.free:
-        try:
-            inputs, other = _first_trace(translator, trials.twin(strict).choices)
-            twins.append(Trial(SIZES, iter([inputs])))
-        except ModelFails:
-            if strict:
-                raise
-    graph = translator.graph(shapes, traced, other)
+    graph, twins = _traced_twice(translator, trials, shapes, strict)
     if example.train or any(node.domain for node in graph.skeleton.graph.node):
         cause = "in training mode" if example.train else "with operators of its own"
         doubt = f"a graph {cause} cannot be checked against the model; its inputs are {shapes}"
         return _Result(graph, [doubt], False)
 
     # Memory may grow as the square of a size, as it does for attention.
-    room = max(ROOM, sum(param.array.nbytes for param in example.model.params(False)) / 4)
+    room = max(ROOM, sum(param.array.nbytes for param in example.model.params(False)) / 8)
     largest = max(a.nbytes for a in graph.computed.values())
     sizes = trials.sizes(most_times=int((room / max(largest, 1)) ** 0.5))
     values = trials.values(compared_with(example, trials.base))
     try:
         doubts = checker.compare(graph, itertools.chain(values, sizes, twins))
     except Disagrees as error:
-        cause = cause_of(error, traced, translator, checker)
+        cause = cause_of(error, translator.trace(trials.base), translator, checker)
         raise ValueError(f"{error.summary}: {cause}" if cause else str(error)) from None
     if checker.keeps_state(trials.base):
         doubts.append(
@@ -100,14 +90,29 @@ def _attempt(translator: Translator, shapes: Sequence[Shape], strict: bool = Fal
     return _Result(graph, doubts, True)
 
 
+def _traced_twice(
+    translator: Translator, trials: Trials, shapes: Sequence[Shape], strict: bool
+) -> tuple[Graph, list[Trial]]:
+    """The graph, and a trial at the sizes of the second trace, if the model takes any."""
+    trials.base, traced = _first_trace(translator, trials.bases())
+    twins, other = [], traced
+    if trials.free:
+        try:
+            inputs, other = _first_trace(translator, trials.twin(strict).choices)
+            twins.append(Trial(SIZES, iter([inputs])))
+        except ModelFails:
+            if strict:
+                raise
+    return translator.graph(shapes, traced, other), twins
+
+
 def _first_trace(translator: Translator, choices: Iterable[Arrays]) -> tuple[Arrays, Trace]:
     """On the first inputs that the model accepts."""
-    for inputs in choices:
-        try:
+    *earlier, last = choices
+    for inputs in earlier:
+        with contextlib.suppress(ModelFails):
             return inputs, translator.trace(inputs)
-        except ModelFails as error:
-            failure = error
-    raise failure
+    return last, translator.trace(last)
 
 
 def _has_batch(x: numpy.ndarray) -> bool:

@@ -24,6 +24,7 @@ class Graph(NamedTuple):
     parameters: list[str]  # those of them that are the model's
     returned: list[str]  # the outputs' names, in the order in which the model returns them
     computed: dict[str, Any]  # what the model computed for some values, in the trace
+    has_codes: bool  # of clustered weights
 
     @classmethod
     def assemble(
@@ -62,7 +63,14 @@ class Graph(NamedTuple):
             producer_version=chainer.__version__,
         )
         parameters = [name for name in apart if name in model.arrays]
-        return cls(_inferred(skeleton, apart), apart, parameters, traced.returned, computed)
+        return cls(
+            _inferred(skeleton, apart),
+            apart,
+            parameters,
+            traced.returned,
+            computed,
+            bool(model.grids),
+        )
 
     def without_parameters(self) -> Graph:
         """With those as further inputs."""

@@ -21,7 +21,7 @@ class Parameters:
     def __init__(self, model: chainer.Link, opset: int, stored: bool) -> None:
         self.stored = stored
         self.arrays: dict[str, Any] = {}  # by name, in the model's order
-        self._grids: dict[str, tuple[Grid, Codes]] = {}
+        self.grids: dict[str, tuple[Grid, Codes]] = {}
         self._views: dict[Any, tuple[str, bool]] = {}  # each one's name, and if it is transposed
         for group in tied_groups(model):
             found = attached_grids.find(group) if stored else None
@@ -29,7 +29,7 @@ class Parameters:
                 place, grid = found
                 is_table = any(isinstance(it.link, chainer.links.EmbedID) for it in group)
                 by_column = place.param.ndim == 2 and not is_table
-                self._grids[_name(place.path)] = grid, Codes.of(grid, opset, by_column)
+                self.grids[_name(place.path)] = grid, Codes.of(grid, opset, by_column)
             for place in [found[0], *group] if found else group:
                 self._add(place.path, place.param.array)
         for link, path in paths_of(model).items():
@@ -38,8 +38,8 @@ class Parameters:
                     self._add(join(path, name), getattr(link, name))
         order = {_name(path): i for i, (path, _) in enumerate(model.namedparams())}
         self.names = sorted(self.arrays.keys() & order, key=order.__getitem__)  # of the parameters
-        plain = (array for name, array in self.arrays.items() if name not in self._grids)
-        check_size(sum(a.nbytes for a in plain) + sum(it.nbytes for _, it in self._grids.values()))
+        plain = (array for name, array in self.arrays.items() if name not in self.grids)
+        check_size(sum(a.nbytes for a in plain) + sum(it.nbytes for _, it in self.grids.values()))
 
     def _add(self, path: str, array: Any) -> None:
         name = _name(path)
@@ -56,8 +56,8 @@ class Parameters:
             return None, None
         name, transposed = self._views[view_key(array)]
         shape, factors = self.arrays[name].shape, None
-        if name in self._grids:
-            grid, stored = self._grids[name]
+        if name in self.grids:
+            grid, stored = self.grids[name]
             codes, turned = stored.build(g, name, shape)
             name = as_floats(g, codes, grid, shape)
             if shape == (len(grid.rows), len(grid.columns)):

@@ -28,7 +28,7 @@ class Session:
             with path.open("wb") as file:
                 writing.write(graph.skeleton, graph.arrays, file)
             with Attempt() as loading:
-                self._session = _loaded(str(path))
+                self._session = _loaded(str(path), graph.has_codes)
         if not loading.failed:
             return
         self.fault = f"onnxruntime cannot load the graph, {blamed(loading.error)}"
@@ -60,9 +60,14 @@ def newest_opset() -> int:
     return opset
 
 
-def _loaded(model: str | bytes) -> Any:
+def _loaded(model: str | bytes, has_codes: bool = False) -> Any:
+    """Clustered weights are widened anew in each run, since keeping them takes twice the model."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures are expected here, and arrive as exceptions
-    options.enable_cpu_mem_arena = False  # which would keep the memory of the largest trial
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # as the nodes are listed
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # which hold on to memory
     options.add_session_config_entry("session.disable_prepacking", "1")  # which copies the weights
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    skipped = ["ConstantFolding"] if has_codes else []
+    return onnxruntime.InferenceSession(
+        model, options, ["CPUExecutionProvider"], disabled_optimizers=skipped
+    )

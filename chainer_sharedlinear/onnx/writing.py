@@ -40,9 +40,11 @@ def write(skeleton: onnx.ModelProto, arrays: dict[str, numpy.ndarray], file: IO[
 
 def as_proto(skeleton: onnx.ModelProto, arrays: dict[str, numpy.ndarray]) -> onnx.ModelProto:
     proto = copy.deepcopy(skeleton)
-    for name, array in arrays.items():
-        proto.graph.initializer.append(_empty_tensor(name, array))
-        proto.graph.initializer[-1].raw_data = _raw(array).tobytes()
+    tensors = {name: proto.graph.initializer.add() for name in arrays}
+    # Each is copied twice on its way in, so the largest go first, while there is room.
+    for name, array in sorted(arrays.items(), key=lambda it: -it[1].nbytes):
+        tensors[name].CopyFrom(_empty_tensor(name, array))
+        tensors[name].raw_data = _raw(array).tobytes()
     return proto
 
 
