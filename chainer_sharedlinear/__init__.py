@@ -11,7 +11,7 @@ from .report import Report, summary
 from .sharing.share import share_weights
 from .sharing.unshare import unshare_weights
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Report",
