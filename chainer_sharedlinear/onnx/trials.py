@@ -52,21 +52,13 @@ class Trials:
 
     def twin(self, strict: bool = False) -> Trial:
         """Each free size differs from the traced one in its own way, also once it is pooled."""
-
-        def with_batches(resize: Callable[[int, int], int]) -> Resize:
-            return lambda size, it: (
-                size + 2 * it.number + 1 if it.is_batch else resize(size, it.number)
-            )
-
-        resizes: list[Resize] = [
-            with_batches(lambda size, number: size * (number + 2) + 2 * number + 5),
-            with_batches(lambda size, number: size * (number + 2)),  # for a U-Net
-            with_batches(
-                lambda size, number: max(size - 2 * number - 2, 2)
-            ),  # for a longest length
-            with_batches(lambda size, number: size + 2 * number + 2),
+        resizes = [
+            lambda size, number: size * (number + 2) + 2 * number + 5,
+            lambda size, number: size * (number + 2),  # for a U-Net, which takes only multiples
+            lambda size, number: max(size - 2 * number - 2, 2),  # if the example is the longest
+            lambda size, number: size + 2 * number + 2,
         ]
-        return self._resized(SIZES, *resizes[: 1 if strict else None])
+        return self._resized(SIZES, *map(_with_more_rows, resizes[: 1 if strict else None]))
 
     def values(self, sentinels: list[list[float]]) -> Iterator[Trial]:
         """At the traced sizes. ``sentinels`` has the numbers that each input is compared with."""
@@ -132,6 +124,11 @@ class Trials:
         for inputs in self._drawn(shapes):
             inputs[i][...] = scale * self.rng.random(shapes[i])
             yield inputs
+
+
+def _with_more_rows(resize: Callable[[int, int], int]) -> Resize:
+    """``resize`` is for the other axes, and takes a size and its number."""
+    return lambda size, it: size + 2 * it.number + 1 if it.is_batch else resize(size, it.number)
 
 
 def _setting(wanted: _Axis, size: int) -> Resize:

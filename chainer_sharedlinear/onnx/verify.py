@@ -79,9 +79,8 @@ class Checker:
         names = [it for node in skeleton.graph.node for it in node.output if it in graph.computed]
         skeleton.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
         with Attempt():  # the first error has said all that is known
-            for name, ours in zip(
-                names, Session(graph._replace(skeleton=skeleton)).run(names, inputs)
-            ):
+            session = Session(graph._replace(skeleton=skeleton))
+            for name, ours in zip(names, session.run(names, inputs)):
                 if not self._agree(ours, *on_host(graph.computed[name])):
                     return name.partition("/")[0].rpartition("_")[0]
         return None
@@ -102,14 +101,12 @@ class Checker:
             if ours.shape == theirs.shape:
                 real = unmasked(theirs.reshape(-1, 1)).reshape(theirs.shape)
                 (nudged,) = session.run([name], self._nudged(case.inputs))
-                allowed = _distance(nudged[real], ours[real])
-                if ("MaxPool", 2) in nodes and theirs.dtype.kind == "f":
-                    allowed = max(allowed, JUMPY * theirs[real].std(dtype="d"))
-                if 0 < _distance(ours[real], theirs[real]) <= allowed:
+                values = ours[real], theirs[real], nudged[real]
+                masks_agree = self._agree(numpy.where(real, theirs, ours), theirs, scale)
+                if masks_agree and _is_rounding(*values, is_jumpy=("MaxPool", 2) in nodes):
                     continue
-            raise Disagrees(
-                "the graph's outputs differ from the model's", case.inputs, f"in {name}"
-            )
+            what = "the graph's outputs differ from the model's"
+            raise Disagrees(what, case.inputs, f"in {name}")
 
     def _nudged(self, inputs: Arrays) -> Arrays:
         """Whole numbers stay, since they may be ids."""
@@ -151,8 +148,14 @@ def _scales(cases: list[Case]) -> Scales:
     return {key: usual_sizes(numpy.concatenate(parts)) for key, parts in seen.items()}
 
 
-def _distance(a: numpy.ndarray, b: numpy.ndarray) -> float:
-    """The root mean square. Integers are only equal or not."""
+def _is_rounding(
+    ours: numpy.ndarray, theirs: numpy.ndarray, nudged: numpy.ndarray, is_jumpy: bool
+) -> bool:
+    """Whether ours are as close to theirs as to our own for ``nudged`` inputs."""
+    if theirs.dtype.kind != "f":
+        return bool(numpy.sum(ours != theirs) <= numpy.sum(ours != nudged))
     with numpy.errstate(all="ignore"):
-        gaps = a.astype("d") - b if b.dtype.kind == "f" else a != b
-        return float(numpy.mean(gaps * gaps) ** 0.5) if gaps.size else 0
+        error, noise = abs(ours.astype("d") - theirs), abs(ours.astype("d") - nudged)
+        if is_jumpy and numpy.mean(error**2) <= JUMPY**2 * theirs.var(dtype="d"):
+            return True
+    return bool(error.max() <= noise.max() < numpy.inf)

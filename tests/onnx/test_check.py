@@ -88,6 +88,14 @@ def test_the_users_other_rows_are_checked():
         export(model, x)
 
 
+@pytest.mark.parametrize("fill", [-1e9, -np.inf])
+def test_a_mask_on_the_outputs_that_the_example_does_not_show(fill):
+    link = L.Linear(50, 50)
+    model = model_of(lambda x: link(x) + np.where(x.array == -7, fill, 0).astype("f"), link=link)
+    with pytest.raises(ValueError, match="outputs differ"):
+        export(model, randn(2, 50))
+
+
 def test_a_sigmoid_with_only_small_outputs():
     model = chainer.Sequential(L.Linear(784, 64), F.relu, L.Linear(64, 784), F.sigmoid)
     model[2].b.array[:] = np.random.uniform(-16, -4, 784)
