@@ -51,6 +51,11 @@ def record(node: chainer.FunctionNode, inputs: Sequence[Any], y: chainer.Variabl
     y._node._creator_node, y._node._rank = node, node.rank + 1
 
 
+def retain_nothing(node: chainer.FunctionNode) -> None:
+    """After its ``forward``: the node joins the graph, but keeps no array for a backward pass."""
+    node._input_indexes_to_retain = node._output_indexes_to_retain = None
+
+
 def parameter_names(link: chainer.Link) -> set[str]:
     return link._params
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -74,7 +75,7 @@ def _attempt(translator: Translator, shapes: Sequence[Shape], strict: bool = Fal
 
     # Memory may grow as the square of a size, as it does for attention.
     room = max(ROOM, sum(param.array.nbytes for param in example.model.params(False)) / 8)
-    largest = max(a.nbytes for a in graph.computed.values())
+    largest = max(math.prod(a.shape) * a.dtype.itemsize for a in graph.computed.values())
     sizes = trials.sizes(most_times=int((room / max(largest, 1)) ** 0.5))
     values = trials.values(compared_with(example, trials.base))
     try:

@@ -11,7 +11,7 @@ from .verify import Checker, Disagrees
 
 def cause_of(error: Disagrees, ours: Trace, translator: Translator, checker: Checker) -> str:
     """A trace on the inputs that failed shows what the graph has baked in, if anything."""
-    theirs = translator.trace(error.inputs)
+    theirs = translator.trace(error.inputs, keep_values=True)
     if not ours.is_like(theirs):
         return "the model calls other functions there, as in a loop over the batch or an if"
     sizes = [[a.shape for a in it.inputs.values()] for it in (ours, theirs)]

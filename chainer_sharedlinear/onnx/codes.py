@@ -3,7 +3,7 @@
 onnxruntime keeps every intermediate array while it does so. So these are few, and narrow.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -11,8 +11,19 @@ from ..clustering.grid import Grid
 from .builder import Builder
 from .writing import INT4, stored_bytes
 
-INT4_SINCE, SCATTER_SINCE = 21, 11  # opsets
 LONGEST_GAP = 255
+
+
+class _Form(NamedTuple):
+    dtype: Any
+    bits: int
+    since: int  # the opset that has this type, and ScatterElements
+
+    def cannot_hold(self, codes: numpy.ndarray) -> numpy.ndarray:
+        return (codes < -(1 << self.bits - 1)) | (codes >= 1 << self.bits - 1)
+
+
+FORMS = _Form(numpy.int8, 8, 11), _Form(INT4, 4, 21)
 
 
 class Codes(NamedTuple):
@@ -30,16 +41,22 @@ class Codes(NamedTuple):
         dtype = numpy.min_scalar_type(min(int(matrix.min()), -1 - int(matrix.max()), -1))
         codes = (matrix.T if by_column else matrix).astype(dtype, "C").ravel()
         del matrix
-        forms = [cls(codes, numpy.empty(0, "u1"), codes[:0], by_column)]
-        for kind, limit, since in ((numpy.int8, 127, SCATTER_SINCE), (INT4, 7, INT4_SINCE)):
-            if opset >= since:
-                narrow = codes.clip(-limit - 1, limit)
-                is_listed = narrow != codes
-                is_listed[::LONGEST_GAP] |= is_listed.any()
-                places = numpy.flatnonzero(is_listed)
-                gaps = numpy.diff(places, prepend=0).astype("u1")
-                forms.append(cls(narrow.astype(kind), gaps, codes[places], by_column))
-        return min(forms, key=lambda it: it.nbytes)
+
+        def size(form: _Form) -> float:
+            listed = numpy.count_nonzero(form.cannot_hold(codes))
+            fillers = len(codes) / LONGEST_GAP if listed else 0
+            return len(codes) * form.bits / 8 + (listed + fillers) * (1 + codes.itemsize)
+
+        form = min((it for it in FORMS if opset >= it.since), key=size, default=None)
+        if form is None or size(form) >= codes.nbytes:
+            return cls(codes, numpy.empty(0, "u1"), codes[:0], by_column)
+        is_listed = form.cannot_hold(codes)
+        is_listed[::LONGEST_GAP] |= is_listed.any()
+        places = numpy.flatnonzero(is_listed).astype("u1")  # their differences survive the wrap
+        narrow = numpy.where(is_listed, 0, codes).astype(form.dtype)
+        return cls(
+            narrow, numpy.diff(places, prepend=places.dtype.type(0)), codes[is_listed], by_column
+        )
 
     @property
     def nbytes(self) -> int:

@@ -50,7 +50,7 @@ class Example:
         return self.model(*x) if self.keys is None else self.model(**dict(zip(self.keys, x)))
 
     @contextlib.contextmanager
-    def trial(self, inputs: Arrays, backprop: bool = False) -> Iterator[None]:
+    def trial(self, inputs: Arrays, backprop: Any = False) -> Iterator[None]:
         """For calls of the model on ``inputs``. Recomputing changes no statistics."""
         with (
             self.runner.prepared(Batch(None), backprop),

@@ -64,6 +64,8 @@ def _loaded(model: str | bytes, has_codes: bool = False) -> Any:
     """Clustered weights are widened anew in each run, since keeping them takes twice the model."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures are expected here, and arrive as exceptions
+    # The next level only lays kernels out anew for this processor, in further copies.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # as the nodes are listed
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # which hold on to memory
     options.add_session_config_entry("session.disable_prepacking", "1")  # which copies the weights

@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 import chainer
 from chainer.variable import VariableNode
 
+from .. import internals
 from ..model.outputs import leaves
 from .example import Arrays, Example
 from .recurrent import fuse_rnns
+
+ONLY_TO_TRACE = 1  # as enable_backprop, which is True instead where a model wants gradients itself
 
 
 class Step(NamedTuple):
     name: str  # as in "ReLU_3"
     function: Any
     sources: tuple[VariableNode, ...]
-    arrays: tuple[Any, ...]  # the values of those
+    arrays: tuple[Any, ...]  # their values; unless those are kept, a computed one stands for itself
     results: list[VariableNode | None]  # None for one that nothing uses
 
     @property
@@ -32,16 +35,16 @@ class Trace(NamedTuple):
     def is_like(self, other: Trace) -> bool:
         """Whether both applied the same functions, to arrays with as many axes."""
         ours, theirs = (
-            [(step.name, [a.ndim for a in step.arrays]) for step in it.steps]
+            [(step.name, [len(a.shape) for a in step.arrays]) for step in it.steps]
             for it in (self, other)
         )
         return ours == theirs
 
 
-def trace(example: Example, inputs: Arrays) -> Trace:
+def trace(example: Example, inputs: Arrays, keep_values: bool = False) -> Trace:
     x = example.variables(inputs)
-    with _Recorder() as recorder, chainer.force_backprop_mode():
-        with example.trial(inputs, backprop=True):
+    with _Recorder(keep_values) as recorder, chainer.force_backprop_mode():
+        with example.trial(inputs, backprop=ONLY_TO_TRACE):
             fuse_rnns(example.model)
             outputs = example.call(x)
         ys: list[chainer.Variable] = []
@@ -60,13 +63,25 @@ def trace(example: Example, inputs: Arrays) -> Trace:
 
 
 class _Recorder(chainer.FunctionHook):
+    """All of a run's activations together may take many times the model, so they are let go."""
+
     name = "chainer_sharedlinear.onnx"
 
-    def __init__(self) -> None:
+    def __init__(self, keep_values: bool) -> None:
+        self.keep_values = keep_values
         self.applied: dict[chainer.FunctionNode, tuple[Any, ...]] = {}
 
     def forward_postprocess(self, function: chainer.FunctionNode, arrays: tuple[Any, ...]) -> None:
-        self.applied[function] = arrays
+        if chainer.config.enable_backprop is not True:
+            internals.retain_nothing(function)
+        last = next(reversed(self.applied), None)  # which has joined the graph by now
+        if last and last.inputs and not self.keep_values:
+            pairs = zip(last.inputs, self.applied[last])
+            self.applied[last] = tuple(
+                it if it.creator_node in self.applied else a for it, a in pairs
+            )
+        if chainer.config.enable_backprop:
+            self.applied[function] = arrays
 
 
 def _steps(applied: dict[chainer.FunctionNode, Any], ys: list[chainer.Variable]) -> list[Step]:

@@ -28,8 +28,8 @@ class Translator:
         self.parameters = Parameters(example.model, opset, export_params)
         self.converters = {**CONVERTERS, **external.adapted(converters, example.model)}
 
-    def trace(self, inputs: Arrays) -> Trace:
-        return trace(self.example, inputs)
+    def trace(self, inputs: Arrays, keep_values: bool = False) -> Trace:
+        return trace(self.example, inputs, keep_values)
 
     def graph(self, shapes: Sequence[Shape], traced: Trace, other: Trace) -> Graph:
         """The sizes that are different in the ``other`` trace follow the inputs' sizes."""

@@ -1,5 +1,7 @@
 """Ordinary models that must export."""
 
+import tracemalloc
+
 import chainer
 import chainer.functions as F
 import chainer.links as L
@@ -157,6 +159,24 @@ def test_clustered_convolutions_and_a_tied_head(dtype):
     proto = export(small, words)
     assert_close(run(proto, words), small(words))
     assert proto.ByteSize() < 300 * 64 + 2 * 64 * 64 * 3
+
+
+def test_a_trace_keeps_no_activations():
+    model, x = chainer.Sequential(F.tanh, F.square).repeat(50), randn(2, 100_000)
+    tracemalloc.start()
+    export(model, x)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 80 * x.nbytes
+
+
+def test_a_model_that_takes_a_gradient_itself():
+    def force(x):
+        with chainer.force_backprop_mode():
+            return chainer.grad([x * x * x], [x], [x], enable_double_backprop=True)[0]
+
+    x = randn(3, 4)
+    assert_close(run(export(model_of(force), x), x), 3 * x**3)
 
 
 def test_gpt2_stores_its_tied_head_once(monkeypatch):

@@ -12,6 +12,8 @@ from .context import Context, converts
 def _roi_pooling(g: Context, f: Any, x: Value, rois: Value) -> str:
     """``MaxRoiPool`` rounds corners and bins otherwise, so each bin is a region of its own."""
     image, *corners = (g.take(g.reshape(g.cast(rois, "d"), -1, 1, 1, 1, 5), i, 4) for i in range(5))
+    count = g.take(g.op("Shape", x), 0, 0)  # from which a negative number counts back
+    image = g.cast(g.op("Mod", g.cast(image, numpy.int64), count), "d")
     scale = g.constant(f.spatial_scale, "d")
     left, top, right, bottom = (g.op("Round", g.op("Mul", it, scale)) for it in corners)
     left, right = _bins(g, left, right, numpy.arange(f.outw).reshape(-1, 1))
