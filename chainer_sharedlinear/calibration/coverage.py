@@ -2,6 +2,9 @@
 
 import collections
 
+import chainer
+
+from ..checks import Array
 from ..model.arguments import count_samples
 from ..model.gradients import Gradients
 from ..model.running import Batch
@@ -24,7 +27,7 @@ class Coverage:
             self._seen.update(batch.numbers)
             self._batches += 1
             self._samples += count_samples(batch.data)
-            for key in (key for key, g in gradients.of_params.items() if g.any()):
+            for key in (key for key, g in gradients.of_params.items() if _is_nonzero(g)):
                 self._reached[key] += 1
                 self._rows[key] += gradients.rows.get(key, count_samples(batch.data))
 
@@ -32,3 +35,8 @@ class Coverage:
         """Whether it got only a few batches or rows, and those are not just all that x has."""
         few_batches = self._reached[key] < min(FEW_BATCHES, self._batches / 2)
         return few_batches or self._rows[key] < min(FEW_ROWS, self._samples / 4)
+
+
+def _is_nonzero(g: Array) -> bool:
+    with chainer.using_device(chainer.backend.get_device_from_array(g)):
+        return bool(g.any())

@@ -305,4 +305,6 @@ def test_a_gpu_that_is_not_the_current_one():
     small = share_weights(model, x, ratio=3)
     with chainer.using_device("@cupy:0"):
         tuned = distill(small, model, x, loss="softmax")
+        clustered = cluster_weights(model, x)
     assert tuned.device == model.device and state(tuned) != state(small)
+    assert clustered.device == model.device and state(clustered) != state(model)
