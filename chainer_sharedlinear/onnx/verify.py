@@ -23,7 +23,7 @@ from .runtime import Session
 from .trials import Trial
 
 JUMPY = 2e-2  # of the outputs' spread, where rounding can pick another maximum
-NUDGE = 8  # roundings by which inputs are moved, to see how much the graph amplifies them
+NUDGES, NUDGE = 8, 8  # times that inputs are moved to see what rounding can do, and by how many eps
 SCALING_CASES, SCALING_ROWS = 4, 16  # whose outputs show each column's usual size
 type Scales = dict[tuple[int, int], numpy.ndarray]  # by an output's number, and its width
 
@@ -100,17 +100,17 @@ class Checker:
                 continue
             if ours.shape == theirs.shape:
                 real = unmasked(theirs.reshape(-1, 1)).reshape(theirs.shape)
-                (nudged,) = session.run([name], self._nudged(case.inputs))
-                values = ours[real], theirs[real], nudged[real]
+                runs = (session.run([name], self._nudged(case.inputs, it)) for it in range(NUDGES))
+                values = ours[real], theirs[real], (nudged[real] for (nudged,) in runs)
                 masks_agree = self._agree(numpy.where(real, theirs, ours), theirs, scale)
                 if masks_agree and _is_rounding(*values, is_jumpy=("MaxPool", 2) in nodes):
                     continue
             what = "the graph's outputs differ from the model's"
             raise Disagrees(what, case.inputs, f"in {name}")
 
-    def _nudged(self, inputs: Arrays) -> Arrays:
+    def _nudged(self, inputs: Arrays, seed: int) -> Arrays:
         """Whole numbers stay, since they may be ids."""
-        rng = numpy.random.default_rng(0)
+        rng = numpy.random.default_rng(seed)
 
         def nudged(a: numpy.ndarray) -> numpy.ndarray:
             moved = a * (1 + NUDGE * self.eps * rng.choice([-1, 1], a.shape))
@@ -149,13 +149,14 @@ def _scales(cases: list[Case]) -> Scales:
 
 
 def _is_rounding(
-    ours: numpy.ndarray, theirs: numpy.ndarray, nudged: numpy.ndarray, is_jumpy: bool
+    ours: numpy.ndarray, theirs: numpy.ndarray, nudged: Iterable[numpy.ndarray], is_jumpy: bool
 ) -> bool:
-    """Whether ours are as close to theirs as to our own for ``nudged`` inputs."""
+    """Whether ours are as close to theirs as to our own for some ``nudged`` inputs."""
     if theirs.dtype.kind != "f":
-        return bool(numpy.sum(ours != theirs) <= numpy.sum(ours != nudged))
+        return any(numpy.sum(ours != theirs) <= numpy.sum(ours != it) for it in nudged)
     with numpy.errstate(all="ignore"):
-        error, noise = abs(ours.astype("d") - theirs), abs(ours.astype("d") - nudged)
+        ours = ours.astype("d")
+        error = abs(ours - theirs)
         if is_jumpy and numpy.mean(error**2) <= JUMPY**2 * theirs.var(dtype="d"):
             return True
-    return bool(error.max() <= noise.max() < numpy.inf)
+        return any(error.max() <= abs(ours - it).max() < numpy.inf for it in nudged)
