@@ -81,7 +81,8 @@ class Checker:
         with Attempt():  # the first error has said all that is known
             session = Session(graph._replace(skeleton=skeleton))
             for name, ours in zip(names, session.run(names, inputs)):
-                if not self._agree(ours, *on_host(graph.computed[name])):
+                (theirs,) = on_host(graph.computed[name])
+                if ours.shape != theirs.shape or self._wrong(ours, theirs).any():
                     return name.partition("/")[0].rpartition("_")[0]
         return None
 
@@ -96,14 +97,14 @@ class Checker:
             if ("Sigmoid", 1) in nodes and ((theirs >= 0) & (theirs <= 1)).all():
                 # Its least values are only as exact as 1 is, in both libraries.
                 scale = numpy.maximum(scale, ROUNDINGS * self.eps / OTHER_CODE[self.float_bytes])
-            if self._agree(ours, theirs, scale):
-                continue
             if ours.shape == theirs.shape:
-                real = unmasked(theirs.reshape(-1, 1)).reshape(theirs.shape)
+                wrong = self._wrong(ours, theirs, scale)
                 runs = (session.run([name], self._nudged(case.inputs, it)) for it in range(NUDGES))
-                values = ours[real], theirs[real], (nudged[real] for (nudged,) in runs)
-                masks_agree = self._agree(numpy.where(real, theirs, ours), theirs, scale)
-                if masks_agree and _is_rounding(*values, is_jumpy=("MaxPool", 2) in nodes):
+                if not wrong.any() or (("MaxPool", 2) in nodes and _is_near(ours, theirs)):
+                    continue
+                # The graph may amplify rounding, as a softmax of large logits does.
+                error = _distance(ours, theirs, wrong)
+                if any(error <= _distance(ours, it, wrong) < numpy.inf for (it,) in runs):
                     continue
             what = "the graph's outputs differ from the model's"
             raise Disagrees(what, case.inputs, f"in {name}")
@@ -133,11 +134,10 @@ class Checker:
                     yield Case(inputs, outputs)
                     break
 
-    def _agree(self, actual: numpy.ndarray, expected: numpy.ndarray, scale: Any = 0) -> bool:
-        if actual.shape != expected.shape:
-            return False
-        wrong = differences(actual, expected, OTHER_CODE, self.float_bytes, scale)
-        return not (wrong & ~numpy.isnan(as_columns(expected))).any()
+    def _wrong(self, ours: numpy.ndarray, theirs: numpy.ndarray, scale: Any = 0) -> numpy.ndarray:
+        """With a column for each channel."""
+        wrong = differences(ours, theirs, OTHER_CODE, self.float_bytes, scale)
+        return wrong & ~numpy.isnan(as_columns(theirs))
 
 
 def _scales(cases: list[Case]) -> Scales:
@@ -148,15 +148,14 @@ def _scales(cases: list[Case]) -> Scales:
     return {key: usual_sizes(numpy.concatenate(parts)) for key, parts in seen.items()}
 
 
-def _is_rounding(
-    ours: numpy.ndarray, theirs: numpy.ndarray, nudged: Iterable[numpy.ndarray], is_jumpy: bool
-) -> bool:
-    """Whether ours are as close to theirs as to our own for some ``nudged`` inputs."""
-    if theirs.dtype.kind != "f":
-        return any(numpy.sum(ours != theirs) <= numpy.sum(ours != it) for it in nudged)
+def _distance(a: numpy.ndarray, b: numpy.ndarray, where: numpy.ndarray) -> float:
+    """The largest, among some of their values."""
     with numpy.errstate(all="ignore"):
-        ours = ours.astype("d")
-        error = abs(ours - theirs)
-        if is_jumpy and numpy.mean(error**2) <= JUMPY**2 * theirs.var(dtype="d"):
-            return True
-        return any(error.max() <= abs(ours - it).max() < numpy.inf for it in nudged)
+        return abs(as_columns(a)[where].astype("d") - as_columns(b)[where]).max()
+
+
+def _is_near(ours: numpy.ndarray, theirs: numpy.ndarray) -> bool:
+    real = unmasked(theirs.reshape(-1, 1)).reshape(theirs.shape)
+    with numpy.errstate(all="ignore"):
+        squares = numpy.where(ours == theirs, 0, ours.astype("d") - theirs) ** 2
+        return theirs.dtype.kind == "f" and squares.mean() <= JUMPY**2 * theirs[real].var(dtype="d")
