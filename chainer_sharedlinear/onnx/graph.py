@@ -23,9 +23,7 @@ class Graph(NamedTuple):
     arrays: dict[str, numpy.ndarray]  # the other initializers
     parameters: list[str]  # those of them that are the model's
     returned: list[str]  # the outputs' names, in the order in which the model returns them
-    computed: dict[
-        str, Any
-    ]  # some values in the trace: as arrays if it kept them, or by their shapes
+    computed: dict[str, Any]  # the trace's values: arrays if it kept them, or else their nodes
     has_codes: bool  # of clustered weights
 
     @classmethod

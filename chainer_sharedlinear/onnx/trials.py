@@ -91,7 +91,7 @@ class Trials:
             yield self._resized(kind, *(_setting(axis, size) for size in sizes))
 
     def _resized(self, kind: str | None, *resizes: Resize) -> Trial:
-        every = (self._shapes(resize) for resize in resizes if self.free)
+        every = map(self._shapes, resizes)
         return Trial(kind, (inputs for shapes in every for inputs in self._drawn(shapes)))
 
     def _shapes(self, resize: Resize) -> list[tuple[int, ...]]:

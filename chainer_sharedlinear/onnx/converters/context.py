@@ -65,6 +65,11 @@ class Context(SizedBuilder):
         narrow = self.cast(indices, numpy.int32), self.constant(values, numpy.int32)
         return self.cast(self.op("Equal", *narrow), dtype)
 
+    def without_ignored(self, labels: str, ignored: int, dtype: Any) -> tuple[str, str]:
+        """The labels with 0 for each ignored one, and in ``dtype``, a 1 for each of the others."""
+        kept = self.op("Sub", self.constant(1, "i4"), self.equals(labels, ignored, "i4"))
+        return self.op("Mul", self.cast(labels, "i4"), kept), self.cast(kept, dtype)
+
     def picked(self, x: str, like: Value, labels: str, dtype: Any) -> str:
         """From the second axis of ``x``, whose shape is ``like``'s. A label may be negative."""
         column, count = self.unsqueeze(labels, 1), like.shape[1]

@@ -88,9 +88,8 @@ def _embed(g: Context, f: Any, x: Value, W: Value) -> str:
     ids = g.cast(x, numpy.promote_types(x.dtype, numpy.int32), x.dtype)
     if f.ignore_label is None:
         return _rows(g, W, ids)
-    kept = g.op("Sub", g.constant(1, numpy.int32), g.equals(ids, f.ignore_label, numpy.int32))
-    rows = _rows(g, W, g.op("Mul", g.cast(ids, numpy.int32), kept))
-    return g.op("Mul", rows, g.unsqueeze(g.cast(kept, W.dtype), x.ndim))
+    ids, kept = g.without_ignored(ids, f.ignore_label, W.dtype)
+    return g.op("Mul", _rows(g, W, ids), g.unsqueeze(kept, x.ndim))
 
 
 def _rows(g: Context, W: Value, ids: str) -> str:

@@ -100,8 +100,7 @@ def _cross_entropy(g: Context, f: Any, x: Value, t: Value) -> str:
     log_p = softmax("LogSoftmax", g, g.cast(x, dtype, x.dtype), x.ndim, 1)
     if f.class_weight is not None:
         log_p = g.op("Mul", log_p, g.along(g.array(f.class_weight, dtype), 1, 1, x.ndim))
-    counts = g.op("Sub", g.constant(1, numpy.int32), g.equals(t, f.ignore_label, numpy.int32))
-    labels, kept = g.op("Mul", g.cast(t, numpy.int32), counts), g.cast(counts, dtype)
+    labels, kept = g.without_ignored(t, f.ignore_label, dtype)
     loss = g.op("Mul", g.op("Neg", g.picked(log_p, x, labels, dtype)), kept)
     if f.reduce == "mean" and f.normalize:
         total, count = (g.reduce("ReduceSum", it, range(t.ndim)) for it in (loss, kept))
